@@ -1,0 +1,1 @@
+"""Names silently broken fine-tuning runs, with the cause and the fix."""

@@ -1,0 +1,12 @@
+"""What the monitor prints."""
+
+import contextlib
+import sys
+
+from tqdm import tqdm
+
+
+def say(text: str) -> None:
+    """Print on stderr, above any progress bar. A closed or broken stream is not the run's problem."""
+    with contextlib.suppress(OSError, ValueError):
+        tqdm.write(f"trainwarden: {text}", file=sys.stderr)

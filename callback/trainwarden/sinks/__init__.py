@@ -1,0 +1,19 @@
+"""Where a run's news goes beside the journal."""
+
+from collections.abc import Sequence
+
+from trainwarden_core.findings import Finding
+from trainwarden_core.records import End, Step
+
+
+class Sink:
+    """Called on the training thread, so nothing here may wait on the network. One that raises is switched off."""
+
+    def on_step(self, step: Step) -> None:
+        """A step was written to the journal."""
+
+    def on_finding(self, finding: Finding) -> None:
+        """A finding rose above info, rose again, or resolved. Of a run's ranks, one is told."""
+
+    def close(self, end: End, findings: Sequence[Finding]) -> None:
+        """The run ended. Flush within a bound, and leave no thread behind."""

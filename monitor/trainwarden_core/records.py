@@ -1,0 +1,150 @@
+"""The records of a journal, which are also what the shipper sends. Readers ignore fields that they do not know."""
+
+import math
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from trainwarden_core.findings import Finding
+
+FORMAT_VERSION = 1
+MAX_NAME_LENGTH = 1_000
+MAX_TENSORS = 250_000
+NO_ADAPTER = "(no adapter)"
+"""The group of the trainable parameters that belong to no adapter."""
+
+Id = Annotated[str, msgspec.Meta(pattern=r"^[0-9A-Za-z_-]{1,64}\Z")]
+Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+Number = float | Literal["NaN", "Infinity", "-Infinity"]
+"""A float as strict JSON can carry it. Write one with `to_number`, read one with `float`."""
+
+NormScope = Literal["global", "shard", "local"]
+"""Whole reduced gradients; this rank's piece of them; or this rank's own gradients from before the reduction."""
+Phase = Literal["starting", "training", "evaluating", "saving"]
+Outcome = Literal["finished", "stopped", "failed"]
+
+
+def to_number(value: float) -> Number:
+    if math.isfinite(value):
+        return value
+    if math.isnan(value):
+        return "NaN"
+    return "Infinity" if value > 0 else "-Infinity"
+
+
+class BaseRecord(msgspec.Struct, kw_only=True, tag_field="kind"):
+    """The journal's writer fills in both fields."""
+
+    seq: Count = 0
+    """The position in the journal, from 0. With the journal's id it is the record's key."""
+    time: Annotated[float, msgspec.Meta(ge=0, le=1e11)] = 0.0
+    """Unix seconds, by the training host's clock."""
+
+
+class Header(BaseRecord, tag="header", kw_only=True):
+    """The first record: one process of one attempt of one run."""
+
+    format: Count = FORMAT_VERSION
+    journal: Id
+    run: Id
+    name: Name
+    project: Name = ""
+    attempt: Count = 1
+    """Higher is later. Two resumes from one checkpoint may share a number; the later `time` is then the later one."""
+    resumed_from: Count = 0
+    """Steps done before this attempt. Later steps of earlier attempts are hidden."""
+    total_steps: Count | None = None
+    rank: Count = 0
+    world_size: Count = 1
+    norms: NormScope = "global"
+    shard: Count = 0
+    """Which of `shards` pieces this rank holds. Ranks that hold the same piece are replicas."""
+    shards: Count = 1
+    heartbeat_seconds: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = 15.0
+    user: Name = ""
+    host: Name = ""
+    job: dict[Name, Name] = {}
+    """The Slurm job or Kubernetes pod, such as `{"slurm_job": "81723"}`."""
+    versions: dict[Name, Name] = {}
+    arguments: dict[Name, Any] = {}
+
+
+class Parameter(msgspec.Struct, frozen=True, kw_only=True):
+    name: Name
+    adapter: Name | None = None
+    shape: tuple[int, ...]
+    dtype: Name
+    device: Name
+    requires_grad: bool
+    tracked: bool
+    """Whether steps hold a norm for it: it is trainable, or has been in this attempt."""
+
+
+class Layout(BaseRecord, tag="layout", kw_only=True):
+    """The parameter map. Each distinct one is written once, before the first step that refers to it."""
+
+    layout: Count
+    """Its number within this journal."""
+    step: Count
+    """The first step at which it held; 0 before training."""
+    active_adapters: tuple[Name, ...] = ()
+    parameters: Annotated[list[Parameter], msgspec.Meta(max_length=MAX_TENSORS)]
+
+
+class Group(msgspec.Struct, frozen=True, kw_only=True):
+    """One step's gradients of one adapter, or of `NO_ADAPTER`. The counts are of tensors."""
+
+    grad_norm: Number | None
+    """None where no tensor has a gradient."""
+    trainable: Count
+    zero: Count = 0
+    missing: Count = 0
+    non_finite: Count = 0
+    active: bool = True
+    """Whether it was switched on in a forward pass of this step."""
+
+
+class Step(BaseRecord, tag="step", kw_only=True):
+    """One attempted update. Norms are unscaled and from before clipping."""
+
+    step: Count
+    layout: Count
+    loss: Number | None = None
+    learning_rates: tuple[Number, ...] = ()
+    norms: Annotated[bytes, msgspec.Meta(max_length=4 * MAX_TENSORS)] = b""
+    """One value for each tracked parameter of the layout (see `norms.py`). Empty where rank 0 holds the same."""
+    groups: dict[Name, Group] = {}
+    skipped: bool = False
+    """A gradient scaler skipped the update, so non-finite norms here are expected."""
+    maybe_scaled: bool = False
+    """The norms may carry a loss scale that the monitor could not see."""
+
+
+class FindingChange(BaseRecord, tag="finding", kw_only=True):
+    """A finding as it now stands. It replaces this journal's earlier record of the same `finding.id`."""
+
+    finding: Finding
+
+
+class Coverage(BaseRecord, tag="coverage", kw_only=True):
+    """The checks that could not run, each with its reason. It replaces this journal's earlier one."""
+
+    unchecked: dict[Name, str]
+
+
+class Heartbeat(BaseRecord, tag="heartbeat", kw_only=True):
+    """Written by a thread every `heartbeat_seconds`, whether or not training moves. A step means "training"."""
+
+    phase: Phase
+    step: Count
+
+
+class End(BaseRecord, tag="end", kw_only=True):
+    """Findings may still follow it, from a save after training; and a later `End` replaces it."""
+
+    outcome: Outcome
+    reason: Name = ""
+
+
+Record = Header | Layout | Step | FindingChange | Coverage | Heartbeat | End

@@ -1,0 +1,1 @@
+"""The service: ingest, SQL store, API, metrics, pages and notifications. Internal; use `trainwarden serve`."""

@@ -1,0 +1,59 @@
+"""Journals of made-up runs, for tests that need records and no training."""
+
+import uuid
+
+from trainwarden_core import norms
+from trainwarden_core.findings import Finding
+from trainwarden_core.journal import JournalWriter
+from trainwarden_core.records import End, FindingChange, Header, Layout, Parameter, Step, to_number
+
+
+def lora_parameters(tensors=4, adapter="default"):
+    """A frozen embedding and `tensors` trainable LoRA factors, two to a layer."""
+    common = {"dtype": "float32", "device": "cpu"}
+    frozen = Parameter(name="model.embed.weight", shape=(64, 32), requires_grad=False, tracked=False, **common)
+    names = [f"model.layers.{i // 2}.q_proj.lora_{'AB'[i % 2]}.{adapter}.weight" for i in range(tensors)]
+    trainable = {"adapter": adapter, "shape": (8, 32), "requires_grad": True, "tracked": True}
+    return [frozen, *(Parameter(name=name, **trainable, **common) for name in names)]
+
+
+class MadeUpRun:
+    """Writes a header and a layout at once, then what it is told to. Keyword arguments go to the header."""
+
+    def __init__(self, folder, name="made-up", parameters=None, **header):
+        self.header = Header(**{"journal": uuid.uuid4().hex, "run": uuid.uuid4().hex[:12], "name": name, **header})
+        self.parameters = parameters or lora_parameters()
+        self.positions = norms.group_positions(self.parameters)
+        self.adapters = tuple(sorted({p.adapter for p in self.parameters if p.adapter}))
+        self.last_step = self.header.resumed_from
+        self.writer = JournalWriter(folder, self.header)
+        self.path = self.writer.path
+        self.writer.append(Layout(layout=0, step=0, active_adapters=self.adapters, parameters=self.parameters))
+
+    def step(self, norm=0.5, loss=2.0, **fields):
+        """`norm` is one value for every tensor, or a list."""
+        values = norm if isinstance(norm, list) else [norm] * sum(map(len, self.positions.values()))
+        self.last_step += 1
+        groups = norms.summarise(values, self.positions, self.adapters)
+        measured = {"loss": to_number(loss), "learning_rates": (1e-4,), "norms": norms.pack(values), "groups": groups}
+        record = Step(step=self.last_step, layout=0, **(measured | fields))
+        self.writer.append(record)
+        return record
+
+    def finding(self, check="zero-gradient", **fields):
+        defaults = {
+            "id": f"{check}:default:1",
+            "severity": "critical",
+            "step": self.last_step,
+            "adapter": "default",
+            "ranks": (self.header.rank,),
+            "message": "All 4 trainable tensors got a gradient of exactly zero.",
+            "fix": "turn checkpointing off.",
+        }
+        finding = Finding(check=check, **(defaults | fields))
+        self.writer.append(FindingChange(finding=finding))
+        return finding
+
+    def end(self, outcome="finished", reason=""):
+        self.writer.append(End(outcome=outcome, reason=reason))
+        self.writer.close()
