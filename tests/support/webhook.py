@@ -1,0 +1,48 @@
+"""A webhook on loopback that keeps what is posted to it."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Webhook:
+    """Refuses its first `failures` requests with a 503, and answers none while `open` is cleared."""
+
+    def __init__(self, failures=0):
+        self.received = []
+        self.failures = failures
+        self.requests = 0
+        self.open = threading.Event()
+        self.open.set()
+        webhook = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                webhook.requests += 1
+                refused = webhook.requests <= webhook.failures
+                webhook.open.wait()
+                if not refused:
+                    webhook.received.append(body)
+                self.send_response(503 if refused else 200)
+                self.end_headers()
+
+            def log_message(self, *args):
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self._server.server_port}/s3cret"
+        self.apprise_url = self.url.replace("http", "json")
+
+    @property
+    def titles(self):
+        return [message["title"] for message in self.received]
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self.open.set()
+        self._server.shutdown()
+        self._server.server_close()
