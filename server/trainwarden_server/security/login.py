@@ -1,0 +1,85 @@
+"""A browser's login. The cookie is signed with the token itself, so replicas share nothing and rotation ends it.
+
+Every link is relative, which keeps it right behind a proxy's path prefix.
+"""
+
+import base64
+import hashlib
+import html
+from importlib.resources import files
+from string import Template
+from typing import Any
+from urllib.parse import parse_qs, quote
+
+from itsdangerous import TimestampSigner
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from trainwarden_server.security.access import RIGHTS, Access, Kind
+from trainwarden_server.security.browsers import CONTENT_SECURITY_POLICY
+
+COOKIE = "trainwarden_session"
+SESSION_SECONDS = 14 * 24 * 3600
+CHALLENGE = {"WWW-Authenticate": 'Bearer realm="trainwarden"'}
+
+# Inline, since a visitor who has not signed in may fetch no style sheet.
+_PAGE = files(__package__).joinpath("login.html").read_text(encoding="utf-8")
+_STYLE = _PAGE.partition("<style>")[2].partition("</style>")[0]
+_STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
+_POLICY = CONTENT_SECURITY_POLICY.replace("style-src 'self'", f"style-src 'sha256-{_STYLE_HASH}'")
+
+
+def _signer(token: str) -> TimestampSigner:
+    return TimestampSigner(token, salt=COOKIE, key_derivation="hmac", digest_method=hashlib.sha256)
+
+
+def session_kind(request: Request, access: Access) -> Kind | None:
+    """The kind of the token that this browser signed in with."""
+    if cookie := request.cookies.get(COOKIE):
+        for token, kind in access.tokens.items():
+            if _signer(token).validate(cookie, SESSION_SECONDS):
+                return kind
+    return None
+
+
+def ask_for_token(request: Request, path: str) -> Response:
+    """The form, in place of the page at `path`, to which signing in then leads."""
+    query = request.scope["query_string"].decode("latin-1")
+    wanted = quote(path) + (f"?{query}" if query else "")
+    return _form(root="../" * (path.count("/") - 1), wanted=wanted)
+
+
+def sign_in(request: Request, body: bytes, access: Access) -> Response:
+    fields = parse_qs(body.decode("latin-1"))
+    token, wanted = fields.get("token", [""])[0].strip(), fields.get("next", [""])[0]
+    kind = access.kind_of(token)
+    if kind is None:
+        return _form(root="", wanted=wanted, problem="That is not one of this service's tokens.")
+    if "read" not in RIGHTS[kind]:
+        return _form(root="", wanted=wanted, problem="That token only sends runs. Use a read-only or a full one.")
+    response = go_to(wanted)
+    cookie = _signer(token).sign("session").decode()
+    response.set_cookie(COOKIE, cookie, max_age=SESSION_SECONDS, **_cookie_options(request))
+    return response
+
+
+def sign_out(request: Request) -> Response:
+    response = go_to("")
+    response.delete_cookie(COOKIE, **_cookie_options(request))
+    return response
+
+
+def go_to(wanted: str) -> Response:
+    """From /login or /logout. Whatever follows `./` is a path, so this never leaves the site."""
+    return RedirectResponse(f"./{wanted.lstrip('/')}", 303)
+
+
+def _cookie_options(request: Request) -> dict[str, Any]:
+    # The browser's Origin tells of TLS even where a proxy ends it and says nothing.
+    secure = request.scope["scheme"] == "https" or request.headers.get("origin", "").startswith("https:")
+    return {"path": request.scope.get("root_path") or "/", "secure": secure, "httponly": True, "samesite": "lax"}
+
+
+def _form(root: str, wanted: str, problem: str = "") -> Response:
+    page = Template(_PAGE).substitute(root=root, wanted=html.escape(wanted), problem=html.escape(problem))
+    return HTMLResponse(page, 401, headers={"Content-Security-Policy": _POLICY, **CHALLENGE})
