@@ -1,0 +1,205 @@
+"""The tables. A change here needs a new revision in `migrations/versions`.
+
+Times are Unix seconds. Those named `*_at` are by the service's clock, those named `*_time` by the training host's.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Dialect,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+)
+
+
+class UserText(TypeDecorator[str]):
+    """Text from outside. PostgreSQL cannot hold NUL, so both databases get the replacement character for it."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\0", "\ufffd")
+
+
+def _key() -> Column[Any]:
+    # SQLite numbers only an INTEGER key by itself, and that is 64 bits wide there.
+    return Column("key", BigInteger().with_variant(Integer(), "sqlite"), primary_key=True)
+
+
+def _reference(name: str, target: str, **options: Any) -> Column[Any]:
+    return Column(name, ForeignKey(target, ondelete="CASCADE"), nullable=False, **options)
+
+
+metadata = MetaData()
+
+# A run as it stands now: all that a list or a scrape needs. Locking this row serialises the writers of a run.
+runs = Table(
+    "runs",
+    metadata,
+    _key(),
+    Column("id", UserText, nullable=False, unique=True),
+    Column("name", UserText, nullable=False),
+    Column("project", UserText, nullable=False),
+    Column("user", UserText, nullable=False),
+    Column("host", UserText, nullable=False),
+    Column("attempt", BigInteger),  # The key of the latest one.
+    Column("world_size", Integer, nullable=False),
+    Column("status", Text, nullable=False, index=True),
+    Column("reason", UserText, nullable=False),
+    Column("phase", Text, nullable=False),
+    Column("severity", Text),  # Of the worst finding that is open and not acknowledged.
+    Column("last_step", Integer, nullable=False),
+    Column("total_steps", Integer),
+    Column("latest", Text),  # JSON: the latest whole `Step` without its norms.
+    Column("placements", Text, nullable=False),  # JSON: a list of `Placement`.
+    Column("started_at", Double, nullable=False),
+    Column("last_step_at", Double),
+    Column("heard_at", Double, nullable=False),
+    Column("ended_at", Double),  # When the service learnt that the run had ended, or gave it up for lost.
+    Column("watched", Boolean, nullable=False),  # The sender was relaying it live, so silence means something.
+    Column("patience", Double, nullable=False),  # Seconds of silence after which it is lost.
+    sqlite_autoincrement=True,
+)
+
+# Deleting a run only cuts its attempts loose. Their steps are then removed a few at a time.
+attempts = Table(
+    "attempts",
+    metadata,
+    _key(),
+    Column("run", ForeignKey("runs.key", ondelete="SET NULL"), index=True),
+    Column("number", Integer, nullable=False),
+    Column("start_time", Double, nullable=False),
+    Column("resumed_from", Integer, nullable=False),
+    sqlite_autoincrement=True,
+)
+
+journals = Table(
+    "journals",
+    metadata,
+    _key(),
+    Column("id", UserText, nullable=False, unique=True),
+    _reference("run", "runs.key", index=True),
+    _reference("attempt", "attempts.key", index=True),
+    Column("rank", Integer, nullable=False),
+    Column("heard_at", Double, nullable=False),
+    Column("followed_bytes", BigInteger, nullable=False),  # How far the local file has been read.
+    Column("state", Text, nullable=False),  # JSON: a `JournalState`.
+    Column("unchecked", Text, nullable=False),  # JSON: the latest coverage.
+    Column("header", Text, nullable=False),  # JSON.
+    sqlite_autoincrement=True,
+)
+
+layouts = Table(
+    "layouts",
+    metadata,
+    _reference("journal", "journals.key", primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("tracked", Integer, nullable=False),  # How many norms a step has.
+    Column("placements", Text, nullable=False),  # JSON: a list of `Placement`.
+    Column("record", LargeBinary, nullable=False),  # Compressed JSON.
+)
+
+# One row for each step of an attempt, however many ranks it has.
+steps = Table(
+    "steps",
+    metadata,
+    _reference("attempt", "attempts.key", primary_key=True),
+    Column("step", Integer, primary_key=True),
+    Column("journal", BigInteger, nullable=False),  # Whose layouts the step refers to.
+    Column("summary", LargeBinary, nullable=False),  # MessagePack: a `MergedStep` without its norms.
+    Column("norms", LargeBinary, nullable=False),
+)
+
+# What the `span` steps from `first` on come to. See `rollups.py`.
+rollups = Table(
+    "rollups",
+    metadata,
+    _reference("attempt", "attempts.key", primary_key=True),
+    Column("span", Integer, primary_key=True),
+    Column("first", Integer, primary_key=True),
+    Column("series", LargeBinary, nullable=False),
+    Column("tensors", LargeBinary, nullable=False),
+)
+
+# Each rank's latest word on a finding.
+rank_findings = Table(
+    "rank_findings",
+    metadata,
+    _reference("attempt", "attempts.key", primary_key=True),
+    Column("digest", Text, primary_key=True),  # Of the finding's id, which may be too long for an index.
+    Column("journal", BigInteger, primary_key=True),
+    Column("seq", Integer, nullable=False),
+    Column("finding", Text, nullable=False),  # JSON.
+)
+
+# Findings as people see them: merged over ranks, and with the service's own `run-stalled` among them.
+findings = Table(
+    "findings",
+    metadata,
+    _key(),
+    _reference("run", "runs.key"),
+    _reference("attempt", "attempts.key"),
+    Column("digest", Text, nullable=False),
+    Column("check", UserText, nullable=False),
+    Column("severity", Text, nullable=False),
+    Column("adapter", UserText),
+    Column("resolved", Boolean, nullable=False),
+    Column("opened_at", Double, nullable=False),
+    Column("acknowledged_at", Double),
+    Column("acknowledged_reason", UserText),
+    Column("finding", Text, nullable=False),  # JSON.
+    UniqueConstraint("attempt", "digest"),
+    Index("ix_findings_run_resolved", "run", "resolved"),
+    sqlite_autoincrement=True,
+)
+
+# Keeps the journals of a deleted run from bringing it back.
+deleted_runs = Table(
+    "deleted_runs",
+    metadata,
+    Column("id", UserText, primary_key=True),
+    Column("deleted_at", Double, nullable=False),
+    Column("last_start_time", Double, nullable=False),
+)
+
+# The outbox. A row is written in the transaction that changes the finding, and deleted once it is sent.
+notifications = Table(
+    "notifications",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer(), "sqlite"), primary_key=True),
+    Column("run", ForeignKey("runs.id", ondelete="CASCADE"), nullable=False, index=True),
+    Column("finding", Text, nullable=False),  # JSON.
+    Column("destination", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("attempts", Integer, nullable=False, default=0),
+    Column("due_at", Double, nullable=False, index=True),
+    sqlite_autoincrement=True,
+)
+
+counters = Table(
+    "counters",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", BigInteger, nullable=False),
+)
+
+# One row. Silence counts against a run only while some replica has been there to hear it.
+uptime = Table(
+    "uptime",
+    metadata,
+    Column("key", Integer, primary_key=True, autoincrement=False),
+    Column("listening_since", Double, nullable=False),
+    Column("checked_at", Double, nullable=False),
+)

@@ -1,0 +1,88 @@
+"""What the store gives its readers. The API answers with these, as JSON."""
+
+from typing import Literal
+
+import msgspec
+
+from trainwarden_core.findings import Finding, Severity
+from trainwarden_core.records import Group, Header, Number, Parameter, Phase
+
+Status = Literal["running", "finished", "stopped", "failed", "stalled", "lost"]
+
+
+class Placement(msgspec.Struct, frozen=True, kw_only=True):
+    """How many of a layout's parameters are alike in these four ways."""
+
+    adapter: str | None
+    dtype: str
+    device: str
+    trainable: bool
+    tensors: int
+    elements: float
+
+
+class Run(msgspec.Struct, frozen=True, kw_only=True):
+    """A run as its latest attempt stands. Times are Unix seconds by the service's clock."""
+
+    id: str
+    name: str
+    project: str
+    user: str
+    host: str
+    status: Status
+    reason: str
+    """Why it stopped or failed."""
+    phase: Phase
+    severity: Severity | None
+    """Of the worst finding that is open and not acknowledged."""
+    last_step: int
+    total_steps: int | None
+    loss: Number | None
+    world_size: int
+    started_at: float
+    last_step_at: float | None
+    heard_at: float
+    ended_at: float | None
+
+
+class RunDetail(Run, frozen=True, kw_only=True):
+    unchecked: dict[str, str]
+    """The checks that could not run in the latest attempt, each with its reason."""
+    journals: list[Header]
+    """Earliest attempt first, then by rank."""
+
+
+class Acknowledgement(msgspec.Struct, frozen=True, kw_only=True):
+    reason: str
+    at: float
+
+
+class StoredFinding(Finding, frozen=True, kw_only=True):
+    key: int
+    """Names it to the service. Its `id` may come again in a later attempt."""
+    attempt: int
+    acknowledged: Acknowledgement | None
+
+
+class StepView(msgspec.Struct, frozen=True, kw_only=True):
+    step: int
+    attempt: int
+    time: float
+    loss: Number | None
+    learning_rates: tuple[Number, ...]
+    adapters: dict[str, Group]
+    skipped: bool
+    maybe_scaled: bool
+    scope: str
+    """`global`; `local` for one rank's own gradients; or `partial` while shards are still missing."""
+
+
+class ParameterView(Parameter, frozen=True, kw_only=True):
+    grad_norm: Number | None
+    """At the step asked for. Null where it had no gradient."""
+
+
+class ParameterMap(msgspec.Struct, frozen=True, kw_only=True):
+    step: int
+    active_adapters: tuple[str, ...]
+    parameters: list[ParameterView]
