@@ -10,6 +10,9 @@ import msgspec
 from trainwarden_core.environment import create_data_dir
 from trainwarden_core.records import FORMAT_VERSION, Header, Record
 
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+"""What decoding a damaged line raises."""
+
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
 
@@ -76,17 +79,17 @@ def read_header(path: Path) -> Header | None:
                     "Upgrade trainwarden to read it."
                 )
             return msgspec.json.decode(line, type=Header)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except UNREADABLE as error:
             raise JournalError(f"{path} does not start with a journal's header: {error}") from error
     return None
 
 
-def read_records(path: Path) -> Iterator[Record]:
+def read_records(path: Path, offset: int = 0) -> Iterator[Record]:
     """Every record that this version knows, in order. A damaged line costs only itself."""
     if read_header(path) is None:
         return
-    for line, _ in read_lines(path):
+    for line, _ in read_lines(path, offset):
         try:
             yield _decode(line)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except UNREADABLE:
             continue

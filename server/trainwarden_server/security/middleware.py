@@ -1,6 +1,7 @@
 """Every request passes here first: where it comes from, who sent it, how often, and only then its body."""
 
 import contextlib
+from collections.abc import Callable
 
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
@@ -14,12 +15,23 @@ from trainwarden_server.security.access import RIGHTS, Access, Kind, Right
 _INGEST_PATH = "/api/v1/ingest"
 _DOING: dict[Right, str] = {"read": "read runs", "ingest": "send runs", "manage": "change or delete runs"}
 
+_ERRORS = {
+    400: "bad_encoding",
+    401: "unauthorized",
+    403: "forbidden",
+    408: "upload_stalled",
+    413: "too_large",
+    415: "bad_encoding",
+    429: "rate_limited",
+}
+
 
 class SecurityMiddleware:
     """Routes behind it get a whole, decompressed body, and `signed_in` and `can_write` in `request.state`."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(self, app: ASGIApp, access: Access, count: Callable[[str], None]) -> None:
         self._app = app
+        self._count = count
         self._access = access
         self._rate = limits.RateLimit(access.rate)
         self._bodies = limits.Bodies()
@@ -41,10 +53,16 @@ class SecurityMiddleware:
             try:
                 answer = await self._admit(Request(scope, receive), while_answering)
             except HTTPException as refusal:
-                answer = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
+                answer = self._refuse(refusal, scope)
             except ClientDisconnect:
                 return None
             return await answer(scope, receive, send_with_headers)
+
+    def _refuse(self, refusal: HTTPException, scope: Scope) -> ASGIApp:
+        if _route_path(scope) == _INGEST_PATH:
+            self._count("batches_rate_limited" if refusal.status_code == 429 else "batches_refused")
+        error = {"error": _ERRORS[refusal.status_code], "detail": refusal.detail}
+        return JSONResponse(error, refusal.status_code, refusal.headers)
 
     async def _admit(self, request: Request, while_answering: contextlib.AsyncExitStack) -> ASGIApp:
         """What will answer the request."""

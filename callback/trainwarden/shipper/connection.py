@@ -1,0 +1,193 @@
+"""HTTP to the service, with every way in which that fails put into words."""
+
+import contextlib
+import email.utils
+import socket
+import ssl
+import time
+import urllib.request
+import zlib
+from typing import Any
+
+import httpx
+import msgspec
+
+from trainwarden.shipper.urls import INGEST_PATH
+from trainwarden_core.hosts import is_loopback
+from trainwarden_core.journal import UNREADABLE
+from trainwarden_core.tokens import token_list
+
+_ANSWER_SECONDS = 30.0
+_KEEP_ALIVE_SECONDS = 4.0  # Under uvicorn's 5, so that it never closes a connection just as we use it.
+_MAX_ANSWER_BYTES = 4 << 20
+_MAX_RETRY_AFTER = 300.0
+_GZIP = 16 + zlib.MAX_WBITS
+
+
+class Undelivered(Exception):
+    """A batch did not get through. The text names the cause."""
+
+    def __init__(self, cause: str, *, passing: bool, retry_after: float = 0.0) -> None:
+        super().__init__(cause)
+        self.passing = passing
+        """Whether waiting may cure it, as it does an outage and not a wrong token."""
+        self.retry_after = retry_after
+
+
+class Fault(msgspec.Struct):
+    index: int
+    field: str = ""
+    problem: str = ""
+
+
+class Answer(msgspec.Struct):
+    stored: int | None = None
+    error: str = ""
+    detail: str = ""
+    records: list[Fault] = []
+
+
+_ABOUT_THE_BATCH = frozenset(
+    {"malformed_records", "malformed_batch", "too_large", "unknown_journal", "newer_format", "run_deleted"}
+)
+
+
+class Connection:
+    """Used by one thread; another may `abort` it.
+
+    It drives httpx's transport, not a client, which would write a line into the user's log for each request.
+    """
+
+    def __init__(self, url: str, connect_seconds: float) -> None:
+        self.url = url
+        self.connect_seconds = connect_seconds
+        self._target = httpx.URL(url + INGEST_PATH)
+        self._socket: socket.socket | None = None
+        self._aborted = False
+        self._headers = {"Content-Type": "application/json", "Content-Encoding": "gzip", "User-Agent": "trainwarden"}
+        try:
+            # A shell that also starts the service may hold its whole list.
+            if tokens := token_list("TOKEN"):
+                self._headers["Authorization"] = f"Bearer {tokens[0]}"
+            self._proxy = _proxy_for(self._target)
+            self._transport = httpx.HTTPTransport(
+                # Loading the certificates takes longer than a small model's step, and plain HTTP needs none.
+                verify=self._target.scheme == "https",
+                proxy=self._proxy,
+                limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS),
+            )
+        except OSError as error:
+            raise Undelivered(f"the certificates in SSL_CERT_FILE cannot be read: {error}", passing=False) from None
+        except (ValueError, ImportError, httpx.InvalidURL) as error:
+            raise Undelivered(str(error).rstrip("."), passing=False) from None
+
+    def post(self, batch: bytes) -> Answer:
+        """The service's answer where it took the batch or objects to the batch itself. Otherwise `Undelivered`."""
+        deflater = zlib.compressobj(1, wbits=_GZIP)
+        timeout = httpx.Timeout(_ANSWER_SECONDS, connect=self.connect_seconds)
+        request = httpx.Request(
+            "POST",
+            self._target,
+            headers=self._headers,
+            content=deflater.compress(batch) + deflater.flush(),
+            extensions={"timeout": timeout.as_dict(), "trace": self._note_socket},
+        )
+        try:
+            with contextlib.closing(self._transport.handle_request(request)) as response:
+                answer = _read_answer(response)
+        except httpx.TransportError as error:
+            raise self._unreachable(error) from None
+        if response.status_code == 413:
+            return Answer(error="too_large", detail=answer.detail or "it is larger than a proxy on the way allows")
+        if answer.error in _ABOUT_THE_BATCH or (response.status_code == 200 and answer.stored is not None):
+            return answer
+        raise self._turned_away(response, answer)
+
+    def abort(self) -> None:
+        """Make the request in flight, and any later one, fail at once."""
+        self._aborted = True
+        if self._socket is not None:
+            with contextlib.suppress(OSError):
+                # The base class's, since an SSLSocket's own would pull its state from under the reading thread.
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def _note_socket(self, event: str, details: dict[str, Any]) -> None:
+        if event.endswith((".connect_tcp.complete", ".start_tls.complete")):
+            self._socket = details["return_value"].get_extra_info("socket")
+            if self._aborted:
+                self.abort()
+
+    def _unreachable(self, error: httpx.TransportError) -> Undelivered:
+        root: BaseException = error
+        while not isinstance(root, OSError) and (deeper := root.__cause__ or root.__context__):
+            root = deeper
+        if isinstance(root, ssl.SSLCertVerificationError):
+            cause = f"its certificate is not trusted ({root.verify_message}); SSL_CERT_FILE can name your authority"
+            return Undelivered(cause, passing=False)
+        if isinstance(root, ssl.SSLError) and root.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+            return Undelivered("it does not speak TLS; try http://", passing=False)
+        if isinstance(root, socket.gaierror):
+            cause = "its host name was not found"
+        elif isinstance(root, ConnectionRefusedError):
+            cause = "the connection was refused; check the port, and that `trainwarden serve` runs"
+        elif self._aborted or isinstance(error, httpx.TimeoutException):
+            cause = "it does not answer"
+        else:
+            cause = f"the connection failed: {printable(str(error))}"
+        return Undelivered(cause + (f" (by way of the proxy {self._proxy.url})" if self._proxy else ""), passing=True)
+
+    def _turned_away(self, response: httpx.Response, answer: Answer) -> Undelivered:
+        status = response.status_code
+        said = f"it answers {status} {httpx.codes.get_reason_phrase(status)}".strip()
+        said += f" ({printable(answer.detail)})" if answer.detail else ""
+        if status in (408, 429) or status >= 500:
+            return Undelivered(said, passing=True, retry_after=_retry_after(response))
+        if status == 401 and "Authorization" in self._headers:
+            said = "it does not accept the token in TRAINWARDEN_TOKEN"
+        elif status == 401:
+            said = "it wants a token, and TRAINWARDEN_TOKEN is not set"
+        elif response.has_redirect_location:
+            place = printable(response.headers["location"].partition("?")[0].removesuffix(INGEST_PATH))
+            said = f"it redirects to {place}; give the final URL"
+        elif status in (404, 405) or response.is_success:
+            said = f"no trainwarden service is at this URL: {said} at {INGEST_PATH}; check the port and the path"
+        return Undelivered(said, passing=False)
+
+
+def printable(text: str) -> str:
+    """Another program's words, made fit for one line of a terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in text[:300]).strip().rstrip(".")
+
+
+def _proxy_for(target: httpx.URL) -> httpx.Proxy | None:
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(target.scheme) or proxies.get("all")
+    if not proxy or is_loopback(target.host) or urllib.request.proxy_bypass(target.netloc.decode()):
+        return None
+    return httpx.Proxy(proxy if "://" in proxy else f"http://{proxy}")
+
+
+def _read_answer(response: httpx.Response) -> Answer:
+    """Empty where whatever answered is not our service."""
+    body = bytearray()
+    for chunk in response.iter_raw():
+        body += chunk
+        if len(body) > _MAX_ANSWER_BYTES:
+            break
+    try:
+        return msgspec.json.decode(body, type=Answer)
+    except UNREADABLE:
+        return Answer()
+
+
+def _retry_after(response: httpx.Response) -> float:
+    """The header holds seconds or a date."""
+    text = response.headers.get("retry-after", "").strip()
+    try:
+        seconds = float(text) if text.isdecimal() else email.utils.parsedate_to_datetime(text).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0.0
+    return min(max(seconds, 0.0), _MAX_RETRY_AFTER)

@@ -1,0 +1,137 @@
+"""One journal on its way to one service, a batch at a time."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from trainwarden.shipper import progress
+from trainwarden.shipper.connection import Answer, Connection, Undelivered, printable
+from trainwarden_core.journal import UNREADABLE, read_lines
+from trainwarden_core.records import Header
+
+BATCH_BYTES = 512 << 10  # Under the 1 MiB that nginx allows by default.
+BATCH_RECORDS = 1_000
+_SAVE_SECONDS = 5.0
+_SETTLE_SECONDS = 60.0
+
+_as_json = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+class JournalRefused(Exception):
+    """The service will take no more of this journal, though it may take others."""
+
+
+class RunDeleted(JournalRefused):
+    """Nothing is amiss: someone does not want the run."""
+
+
+@dataclass
+class _Batch:
+    end: int
+    full: bool = False
+    lines: dict[int, msgspec.Raw] = field(default_factory=dict)
+    """By offset, as are the refusals."""
+    refusals: dict[int, str] = field(default_factory=dict)
+
+
+class Outbox:
+    """The offset moves only past what the service has acknowledged, or has refused for what it holds."""
+
+    def __init__(self, path: Path, header: Header, connection: Connection, *, live: bool) -> None:
+        self.path = path
+        self.header = header
+        self.offset = progress.load_offset(path, connection.url)
+        self.stored = 0
+        """How many records were new to the service."""
+        self.refused = 0
+        self._first_refusal = ""
+        self._connection = connection
+        self._live = live
+        self._started_again = False
+        self._saved: int | None = None
+        self._save_at = 0.0
+
+    def send_batch(self) -> bool:
+        """Send what comes next, and say whether there is more already."""
+        # Before the first request too: the file tells `trainwarden clean` that something is owed.
+        if time.monotonic() >= self._save_at:
+            self.save()
+        batch = self._next_batch()
+        known = self._deliver(batch, list(batch.lines))
+        if 0 in batch.refusals:
+            raise JournalRefused(f"its header was refused ({batch.refusals[0]})")
+        if not known:
+            self._start_again()
+            return True
+        self.offset = batch.end
+        self.refused += len(batch.refusals)
+        if batch.refusals and not self._first_refusal:
+            self._first_refusal = batch.refusals[min(batch.refusals)]
+        return batch.full
+
+    def confirm_progress(self) -> None:
+        """Start again if the service does not know the journal, as when its database is a new one."""
+        if self.offset and self._post([]).error == "unknown_journal":
+            self.offset = 0
+
+    def refusal_summary(self) -> str:
+        return f"{self.refused} record{'s; the first' if self.refused > 1 else ''}: {self._first_refusal}"
+
+    def save(self) -> None:
+        if self.offset != self._saved:
+            progress.save_offset(self.path, self._connection.url, self.offset)
+            self._saved, self._save_at = self.offset, time.monotonic() + _SAVE_SECONDS
+
+    def _next_batch(self) -> _Batch:
+        batch = _Batch(end=self.offset)
+        for line, after in read_lines(self.path, self.offset):
+            if batch.end > self.offset and (after - self.offset > BATCH_BYTES or len(batch.lines) == BATCH_RECORDS):
+                batch.full = True
+                break
+            try:
+                batch.lines[batch.end] = _as_json(line)
+            except UNREADABLE:
+                # On NFS, another host can see a file's new size before its new bytes, which read as zeros till then.
+                if b"\0" in line and self._live and time.time() - self.path.stat().st_mtime < _SETTLE_SECONDS:
+                    break
+                if line.strip():
+                    batch.refusals[batch.end] = f"the line at byte {batch.end} is not JSON"
+            batch.end = after
+        return batch
+
+    def _deliver(self, batch: _Batch, offsets: list[int]) -> bool:
+        """Send these lines, again without those that are refused. False if the service lacks the header."""
+        while offsets:
+            answer = self._post([batch.lines[offset] for offset in offsets])
+            if answer.error in ("", "unknown_journal"):
+                return not answer.error
+            faults = {
+                offsets[f.index]: f"{f.field}: {f.problem}" for f in answer.records if 0 <= f.index < len(offsets)
+            }
+            if not faults and len(offsets) > 1:
+                half = len(offsets) // 2
+                return self._deliver(batch, offsets[:half]) and self._deliver(batch, offsets[half:])
+            for offset, why in (faults or {offsets[0]: answer.detail}).items():
+                batch.refusals[offset] = printable(why.removeprefix(": "))
+            offsets = [offset for offset in offsets if offset not in batch.refusals]
+        return True
+
+    def _post(self, records: list[msgspec.Raw]) -> Answer:
+        body = {"journal": self.header.journal, "sent_time": time.time(), "live": self._live, "records": records}
+        answer = self._connection.post(msgspec.json.encode(body))
+        if answer.error == "run_deleted":
+            progress.forget(self.path, self._connection.url)
+            self._saved = self.offset
+            raise RunDeleted("the run was deleted on the service")
+        if answer.error == "newer_format":
+            raise JournalRefused(printable(answer.detail))
+        self.stored += answer.stored or 0
+        return answer
+
+    def _start_again(self) -> None:
+        self.offset = self.refused = 0
+        if self._started_again:
+            raise Undelivered("it forgets what it has stored; do its replicas share one database?", passing=True)
+        self._started_again = True

@@ -1,0 +1,165 @@
+"""The shipper inside the training process."""
+
+import os
+import shlex
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from trainwarden.console import say
+from trainwarden.shipper import progress
+from trainwarden.shipper.backoff import pause_after
+from trainwarden.shipper.connection import Connection, Undelivered
+from trainwarden.shipper.outbox import JournalRefused, Outbox, RunDeleted
+from trainwarden.shipper.urls import clean_url
+from trainwarden.sinks import Sink
+from trainwarden_core.findings import Finding
+from trainwarden_core.journal import JournalError, read_header, read_records
+from trainwarden_core.records import End, Step
+
+BATCH_SECONDS = 1.0
+FLUSH_SECONDS = 3.0
+_LAST_TRIES = 3
+_OUTAGE_SECONDS = 60.0
+"""A service that has answered before may be away for this long, as for a restart, without a word from us."""
+
+_kept_us_waiting: set[str] = set()
+"""Services that used up a whole flush. A save after training, or a sweep's next run, gives them less time."""
+
+
+class Shipper(Sink):
+    """Reads the journal back from disk on a thread of its own, so training hands it nothing and never waits.
+
+    The thread prints nothing and imports nothing: a dataloader worker forked at that moment would inherit its locks.
+    """
+
+    def __init__(self, journal_path: Path, url: str) -> None:
+        self._path = journal_path
+        self._url = clean_url(url)
+        self._pid = os.getpid()
+        self._wake = threading.Event()
+        self._closing = threading.Event()
+        self._deadline = float("inf")
+        self._cause = ""
+        """Why the last try failed; empty if it did not."""
+        self._alarming = False
+        self._warned_of = ""
+        self._deleted = False
+        self._outbox: Outbox | None = None
+        self._thread = threading.Thread(target=self._ship, name="trainwarden-shipper", daemon=True)
+        try:
+            header = read_header(journal_path)
+            if header is None:
+                raise JournalError(f"{journal_path} has no header")
+            # A connect cannot be interrupted, so it has to time out within the flush.
+            self._connection = Connection(self._url, connect_seconds=FLUSH_SECONDS - 0.5)
+            self._outbox = Outbox(journal_path, header, self._connection, live=True)
+            self._thread.start()
+        except (Undelivered, JournalError, OSError, RuntimeError) as error:
+            self._outbox = None
+            say(f"this run is not sent to {self._url}: {error}. {self._how_to_send()}")
+
+    def on_step(self, step: Step) -> None:
+        # Other ranks mostly fail for the same cause. Each still speaks at the end, if it has to.
+        if self._alarming and not self._warned_of and self._outbox and self._outbox.header.rank == 0:
+            self._warned_of = self._cause
+            if self._warned_of:
+                say(f"cannot send to {self._url}: {self._warned_of}. Training goes on, and the journal keeps it all.")
+
+    def on_finding(self, finding: Finding) -> None:
+        if os.getpid() == self._pid:
+            self._wake.set()
+
+    def close(self, end: End, findings: Sequence[Finding]) -> None:
+        if os.getpid() != self._pid or self._outbox is None or self._closing.is_set():
+            return
+        seconds = FLUSH_SECONDS / 4 if self._url in _kept_us_waiting else FLUSH_SECONDS
+        self._deadline = time.monotonic() + seconds
+        self._closing.set()
+        self._wake.set()
+        try:
+            self._thread.join(seconds)
+            (_kept_us_waiting.add if self._thread.is_alive() else _kept_us_waiting.discard)(self._url)
+        finally:
+            self._connection.abort()
+        self._thread.join(0.25)
+        self._say_what_is_left(self._outbox)
+
+    def _ship(self) -> None:
+        assert self._outbox is not None
+        try:
+            self._while_training(self._outbox)
+            self._flush(self._outbox)
+        except RunDeleted:
+            self._deleted = True
+        except (JournalRefused, OSError) as error:
+            self._cause, self._alarming = str(error), True
+        except Exception as error:
+            self._cause, self._alarming = f"a bug in trainwarden, {error!r}", True
+        finally:
+            self._outbox.save()
+            self._connection.close()
+
+    def _while_training(self, outbox: Outbox) -> None:
+        failures, quiet_until = 0, 0.0
+        while True:
+            self._wake.clear()
+            if self._closing.is_set():
+                return
+            try:
+                more = outbox.send_batch()
+            except Undelivered as failure:
+                failures += 1
+                self._cause = str(failure)
+                # Being told when to come back is no sign of a wrong URL.
+                quiet_until = quiet_until or time.monotonic() + (_OUTAGE_SECONDS if failure.retry_after else 0)
+                self._alarming = not failure.passing or time.monotonic() >= quiet_until
+                self._closing.wait(pause_after(failure, failures))
+                continue
+            failures, quiet_until = 0, time.monotonic() + _OUTAGE_SECONDS
+            self._cause, self._alarming = "", False
+            if not more:
+                self._wake.wait(BATCH_SECONDS)
+
+    def _flush(self, outbox: Outbox) -> None:
+        failures = 0
+        while (left := self._deadline - time.monotonic()) > 0:
+            self._connection.connect_seconds = left
+            try:
+                more, self._cause = outbox.send_batch(), ""
+                if not more:
+                    return
+            except Undelivered as failure:
+                failures += 1
+                self._cause = str(failure)
+                pause = failure.retry_after or 0.1 * failures
+                if not failure.passing or failures == _LAST_TRIES or time.monotonic() + pause >= self._deadline:
+                    return
+                time.sleep(pause)
+
+    def _say_what_is_left(self, outbox: Outbox) -> None:
+        if outbox.refused:
+            say(f"{self._url} did not take {outbox.refusal_summary()}. The journal keeps everything: {self._path}")
+        if not self._deleted and (unsent := _describe_unsent(self._path, outbox.offset)):
+            cause = self._cause or "it was too slow"
+            because = "" if cause == self._warned_of else f": {cause}"
+            say(f"{unsent} did not reach {self._url}{because}. {self._how_to_send()}")
+
+    def _how_to_send(self) -> str:
+        command = shlex.join(["trainwarden", "sync", "--url", self._url, str(self._path.parent)])
+        return f"To send it later, run:\n  {command}"
+
+
+def _describe_unsent(path: Path, offset: int) -> str:
+    try:
+        if not progress.has_more(path, offset):
+            return ""
+        size = tqdm.format_sizeof(path.stat().st_size - offset, suffix="B")
+        step = next((record.step for record in read_records(path, offset) if isinstance(record, Step)), None)
+    except (OSError, JournalError):
+        return ""
+    what = "this run" if offset == 0 else "the end of this run" if step is None else f"this run from step {step} on"
+    return f"{what} ({size})"
