@@ -52,6 +52,8 @@ class Header(BaseRecord, tag="header", kw_only=True):
     project: Name = ""
     attempt: Count = 1
     """Higher is later. Two resumes from one checkpoint may share a number; the later `time` is then the later one."""
+    launch: Name = ""
+    """Shared by the ranks that were started together. It tells such resumes apart."""
     resumed_from: Count = 0
     """Steps done before this attempt. Later steps of earlier attempts are hidden."""
     total_steps: Count | None = None
@@ -62,6 +64,8 @@ class Header(BaseRecord, tag="header", kw_only=True):
     """Which of `shards` pieces this rank holds. Ranks that hold the same piece are replicas."""
     shards: Count = 1
     heartbeat_seconds: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = 15.0
+    ignored: tuple[Name, ...] = ()
+    """The user's `ignore` entries. The service needs them for `run-stalled`."""
     user: Name = ""
     host: Name = ""
     job: dict[Name, Name] = {}
@@ -73,7 +77,7 @@ class Header(BaseRecord, tag="header", kw_only=True):
 class Parameter(msgspec.Struct, frozen=True, kw_only=True):
     name: Name
     adapter: Name | None = None
-    shape: tuple[int, ...]
+    shape: Annotated[tuple[Annotated[int, msgspec.Meta(ge=0, le=2**53)], ...], msgspec.Meta(max_length=16)]
     dtype: Name
     device: Name
     requires_grad: bool
