@@ -1,6 +1,7 @@
 """What a notification says, whether the service or the training process sends it."""
 
 import re
+import string
 from typing import Literal
 
 import msgspec
@@ -42,7 +43,7 @@ def _without_mentions(text: str) -> str:
 
 def split_urls(text: str) -> list[str]:
     """The distinct URLs of a list separated by commas or spaces. A URL's own query may hold both."""
-    urls = (url.strip().strip(",") for url in re.split(r"[\s,](?=[A-Za-z0-9]+://)", text))
+    urls = (url.strip(string.whitespace + ",") for url in re.split(r"[\s,](?=[A-Za-z0-9]+://)", text))
     return list(dict.fromkeys(url for url in urls if url))
 
 

@@ -29,10 +29,14 @@ class NotifySink(Sink):
     def __init__(self, header: Header, urls: str) -> None:
         self._header = header
         self._view = f"TRAINWARDEN_DIR={shlex.quote(str(data_dir()))} trainwarden report {header.run}"
-        self._couriers = [
-            _Courier(url, public_name(url, position), speaks=header.rank == 0)
-            for position, url in enumerate(split_urls(urls), 1)
-        ]
+        self._couriers: list[_Courier] = []
+        for position, url in enumerate(split_urls(urls), 1):
+            name = public_name(url, position)
+            try:
+                self._couriers.append(_Courier(_load(url, name), name))
+            except ValueError as error:
+                if header.rank == 0:
+                    say(f"TRAINWARDEN_NOTIFY: {error}")
 
     def on_finding(self, finding: Finding) -> None:
         header = self._header
@@ -48,18 +52,34 @@ class NotifySink(Sink):
             courier.finish(deadline)
 
 
+def _load(url: str, name: str) -> "Apprise":
+    """Before training and on its thread: an import on another could be caught half done by a DataLoader's fork."""
+    try:
+        import apprise
+    except ImportError as error:
+        raise ValueError(
+            'this needs the `notify` extra. In a clone of trainwarden, run: pip install ".[notify]"'
+        ) from error
+    # With these, Apprise sends on the caller's thread. Its own pool would hold up the exit, and refuses work by then.
+    target = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False, service_timeout=0))
+    log = logging.getLogger("apprise")
+    was_disabled, log.disabled = log.disabled, True  # It logs a URL that it cannot parse.
+    usable = target.add(url)
+    log.disabled = was_disabled
+    if not usable:
+        raise ValueError(f"Apprise cannot use {name}. To see why, run: apprise -vv --dry-run URL")
+    return target
+
+
 class _Courier:
-    """Sends one URL's notices in order. Apprise is imported on its thread too: that takes about a second."""
+    """Sends one URL's notices in order."""
 
-    _loading = threading.Lock()
-
-    def __init__(self, url: str, name: str, speaks: bool) -> None:
-        self._name, self._speaks = name, speaks
+    def __init__(self, target: "Apprise", name: str) -> None:
+        self._target, self._name = target, name
         self._waiting: queue.SimpleQueue[Notice | None] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._posted = self._sent = 0
-        self._usable = True
-        self._thread = threading.Thread(target=self._work, args=(url,), name="trainwarden-notify", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="trainwarden-notify", daemon=True)
         self._thread.start()
 
     def post(self, notice: Notice) -> None:
@@ -73,43 +93,17 @@ class _Courier:
 
     def finish(self, deadline: float) -> None:
         self._thread.join(max(deadline - time.monotonic(), 0))
-        if self._usable and self._sent < self._posted:
+        if self._sent < self._posted:
             say(f"{self._posted - self._sent} of {self._posted} messages did not reach {self._name}.")
 
-    def _work(self, url: str) -> None:
-        try:
-            target = self._load(url)
-        except ValueError as error:
-            self._usable = False
-            if self._speaks:
-                say(f"TRAINWARDEN_NOTIFY: {error}")
-            return
+    def _work(self) -> None:
         while notice := self._waiting.get():
-            self._sent += self._send(target, notice)
+            self._sent += self._send(notice)
 
-    def _load(self, url: str) -> "Apprise":
-        with self._loading:
-            try:
-                import apprise
-            except ImportError as error:
-                raise ValueError(
-                    'this needs the `notify` extra. In a clone of trainwarden, run: pip install ".[notify]"'
-                ) from error
-            # With these, Apprise sends on this thread. Its own pool would hold up the exit, and refuses work by then.
-            target = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False, service_timeout=0))
-            log = logging.getLogger("apprise")
-            was_disabled, log.disabled = log.disabled, True  # It logs a URL that it cannot parse.
-            try:
-                if not target.add(url):
-                    raise ValueError(f"Apprise cannot use {self._name}. Try it with: apprise -vv -b test URL")
-            finally:
-                log.disabled = was_disabled
-            return target
-
-    def _send(self, target: "Apprise", notice: Notice) -> bool:
+    def _send(self, notice: Notice) -> bool:
         for pause in (*RETRY_SECONDS, 0):
             last_try = self._closing.is_set()
-            if target.notify(notice.body, notice.title, notice.kind, body_format="text"):
+            if self._target.notify(notice.body, notice.title, notice.kind, body_format="text"):
                 return True
             if last_try:
                 break

@@ -1,0 +1,70 @@
+import logging
+import subprocess
+import sys
+import threading
+
+from msgspec.structs import replace
+
+from tests.support.programs import wait_for
+from tests.support.webhook import Webhook
+from trainwarden.sinks import notify
+from trainwarden.sinks.notify import NotifySink
+from trainwarden_core.findings import Finding
+from trainwarden_core.records import End, Header
+
+HEADER = Header(journal="j", run="r1", name="sft")
+FINDING = Finding(id="a", check="zero-gradient", severity="critical", step=1, message="All zero.", fix="do this.")
+END = End(outcome="finished")
+
+
+def test_opening_and_resolving_arrive_in_order_despite_a_refusal(monkeypatch, capsys):
+    monkeypatch.setattr(notify, "RETRY_SECONDS", (0.01,))
+    with Webhook(failures=1) as webhook:
+        sink = NotifySink(HEADER, webhook.apprise_url)
+        sink.on_finding(FINDING)
+        sink.on_finding(replace(FINDING, resolved_step=3))
+        wait_for(lambda: len(webhook.received) == 2)
+        sink.close(END, [])
+    assert webhook.titles == ["CRITICAL zero-gradient in run sft", "RESOLVED zero-gradient in run sft"]
+    assert "trainwarden report r1" in webhook.received[0]["message"]
+    assert capsys.readouterr().err == ""
+    assert "trainwarden-notify" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_hanging_url_holds_up_neither_training_nor_another_url_and_is_reported(monkeypatch, capsys):
+    monkeypatch.setattr(notify, "FLUSH_SECONDS", 0.5)
+    with Webhook() as hanging, Webhook() as sound:
+        hanging.open.clear()
+        sink = NotifySink(HEADER, f"{hanging.apprise_url}?rto=600 {sound.apprise_url}")
+        sink.on_finding(FINDING)
+        wait_for(lambda: sound.received and hanging.requests)
+        sink.close(END, [])
+        assert hanging.received == []
+    assert "1 of 1 messages did not reach notification URL 1 (json://...)" in capsys.readouterr().err
+
+
+def test_a_bad_url_is_named_without_its_secret(capsys, caplog):
+    caplog.set_level(logging.DEBUG)
+    NotifySink(HEADER, "slakc://secret/path").close(END, [])
+    printed = capsys.readouterr().err
+    assert "Apprise cannot use notification URL 1 (slakc://...)" in printed
+    assert "secret" not in printed + caplog.text
+
+
+def test_without_apprise_the_extra_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "apprise", None)
+    NotifySink(HEADER, "json://127.0.0.1").close(END, [])
+    assert 'pip install ".[notify]"' in capsys.readouterr().err
+
+
+def test_a_finding_raised_as_the_process_exits_still_goes_out():
+    script = """
+import atexit, sys
+from tests.callback.sinks.test_notify import END, FINDING, HEADER, notify
+notify.FLUSH_SECONDS = 60
+sink = notify.NotifySink(HEADER, sys.argv[1])
+atexit.register(lambda: (sink.on_finding(FINDING), sink.close(END, [])))
+"""
+    with Webhook() as webhook:
+        subprocess.run([sys.executable, "-c", script, webhook.apprise_url], check=True)
+    assert webhook.titles == ["CRITICAL zero-gradient in run sft"]

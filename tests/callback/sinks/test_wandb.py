@@ -1,0 +1,75 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.wandb_runs import run_offline
+
+SET_UP = """
+import sys
+from trainwarden.sinks.wandb import WandbSink
+from trainwarden_core.findings import Finding
+from trainwarden_core.records import End, Group, Header, Step
+
+sink = WandbSink(Header(journal="j", run="r1", name="sft"), under_trainer=False)
+early = Finding(id="a", check="dtype-mismatch", severity="warning", step=0, message="An fp32 bias.", fix="cast it.")
+late = Finding(id="b", check="zero-gradient", severity="critical", step=3, message="All zero.", fix="do this.")
+
+def step(number):
+    sink.on_step(Step(step=number, layout=0, groups={"default": Group(grad_norm=number / 10, trainable=4, zero=1)}))
+"""
+
+
+@pytest.fixture(scope="module")
+def plain_loop(tmp_path_factory):
+    """A user who logs twice a step with `step=`, and whose run starts after our first finding."""
+    pytest.importorskip("wandb")
+    script = """
+import wandb
+sink.on_finding(early)
+run = wandb.init()
+for number in range(1, 6):
+    run.log({"loss": number}, step=number)
+    step(number)
+    run.log({"accuracy": number}, step=number)
+    if number >= 3:
+        sink.on_finding(late)
+sink.close(End(outcome="finished"), [early, late])
+assert wandb.run is run
+run.finish()
+step(6)
+assert wandb.run is None
+"""
+    return run_offline(SET_UP + script, tmp_path_factory.mktemp("wandb"))
+
+
+def test_the_users_own_steps_are_undisturbed(plain_loop):
+    assert [(row["_step"], row["loss"], row["accuracy"]) for row in plain_loop.history] == [
+        (number, number, number) for number in range(1, 6)
+    ]
+
+
+def test_norms_have_an_axis_that_applies_to_our_keys_alone(plain_loop):
+    assert plain_loop.axes == {"trainwarden/*": "trainwarden/step"}
+    points = [(row["trainwarden/step"], row["trainwarden/grad_norm/default"]) for row in plain_loop.history]
+    assert points == [(number, number / 10) for number in range(1, 6)]
+    assert plain_loop.history[0]["trainwarden/zero_share/default"] == 0.25
+
+
+def test_each_finding_alerts_once_even_one_from_before_the_run_started(plain_loop):
+    assert [(a.title, a.level) for a in plain_loop.alerts] == [("dtype-mismatch", "WARN"), ("zero-gradient", "ERROR")]
+    assert "Fix: do this." in plain_loop.alerts[1].text
+
+
+def test_the_verdict_and_the_table_put_the_worst_first(plain_loop):
+    assert plain_loop.summary["trainwarden/verdict"] == "critical"
+    assert plain_loop.summary["trainwarden/open_checks"] == "zero-gradient, dtype-mismatch"
+    [table] = plain_loop.tables
+    assert [row[:3] for row in table["data"]] == [["critical", "zero-gradient", 3], ["warning", "dtype-mismatch", 0]]
+
+
+def test_wandb_is_never_imported_for_a_user_who_has_not():
+    script = (
+        'step(1); sink.on_finding(late); sink.close(End(outcome="finished"), [late]); print("wandb" in sys.modules)'
+    )
+    assert subprocess.check_output([sys.executable, "-c", SET_UP + script], text=True) == "False\n"
