@@ -1,0 +1,116 @@
+"""Which runs a scrape shows, within a cap, and the service's own health."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.metadata import version
+from typing import Any, get_args
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.registry import Collector
+from sqlalchemy import Connection, Row, case, exists, func, or_, select
+
+from trainwarden_core.findings import SEVERITY_ORDER
+from trainwarden_server.metrics.run_series import GAUGES, Series, detail_series, verdict_series
+from trainwarden_server.store import Store
+from trainwarden_server.store.schema import findings, notifications, runs
+from trainwarden_server.store.views import Status
+
+MAX_SERIES = 25_000
+MAX_RUN_SERIES = 250
+"""For a run's verdict and again for its details, so that one odd run cannot crowd out the others."""
+LINGER_SECONDS = 900.0
+"""How long an ended run stays, so that even one that began and ended between two scrapes raises its alert."""
+
+
+class StoreCollector(Collector):
+    def __init__(self, store: Store, public_url: str, max_series: int) -> None:
+        self._store = store
+        self._info = {"version": version("trainwarden"), "public_url": public_url.rstrip("/")}
+        self._max_series = max_series
+
+    def collect(self) -> Iterator[Metric]:
+        now = time.time()
+        with self._store.database.reading() as connection:
+            shown, active = _shown_runs(connection, now)
+            outbox = _outbox(connection, now)
+
+        # Every run's verdict comes before any run's details, and the worst run first in both.
+        budget = _Budget(self._max_series)
+        for run in shown:
+            budget.add(run, verdict_series(run, active[run.key]))
+        for run in shown:
+            budget.add(run, detail_series(run))
+        yield from budget.families.values()
+        yield GaugeMetricFamily("trainwarden_series_omitted", "Series of runs that a cap left out.", budget.omitted)
+
+        statuses = Counter(run.status for run in shown)
+        by_status = GaugeMetricFamily("trainwarden_runs", "Live and lately ended runs by status.", labels=["status"])
+        for status in get_args(Status):
+            by_status.add_metric([status], statuses[status])
+        yield by_status
+        yield InfoMetricFamily("trainwarden_service", "The service's version and its address for people.", self._info)
+        yield from _ingest(self._store.counters.totals())
+        yield from outbox
+
+
+class _Budget:
+    def __init__(self, series: int) -> None:
+        self.families = {name: GaugeMetricFamily(f"trainwarden_{name}", text) for name, text in GAUGES.items()}
+        self.omitted = 0
+        self._left = series
+
+    def add(self, run: Row[Any], series: Iterable[Series]) -> None:
+        identity = {"run": run.name, "run_id": run.id}
+        wanted = list(series)
+        kept = wanted[: min(self._left, MAX_RUN_SERIES)]
+        self._left -= len(kept)
+        self.omitted += len(wanted) - len(kept)
+        for name, labels, value in kept:
+            family = self.families[name]
+            family.add_sample(family.name, identity | labels, value)
+
+
+def _shown_runs(connection: Connection, now: float) -> tuple[Sequence[Row[Any]], dict[int, list[Row[Any]]]]:
+    """Worst first, and by each one's key its active findings."""
+    warned_of = findings.alias()
+    still_missed = (runs.c.status == "lost") & exists().where(
+        warned_of.c.run == runs.c.key, ~warned_of.c.resolved, warned_of.c.check == "run-stalled"
+    )
+    is_shown = or_(runs.c.ended_at.is_(None), runs.c.ended_at > now - LINGER_SECONDS, still_missed)
+    badness = case(SEVERITY_ORDER, value=runs.c.severity, else_=0)
+    shown = connection.execute(
+        select(runs).where(is_shown).order_by(badness.desc(), runs.c.ended_at.is_not(None), runs.c.key)
+    ).all()
+
+    adapter = func.coalesce(findings.c.adapter, "").label("adapter")
+    is_active = ~findings.c.resolved & findings.c.acknowledged_at.is_(None)
+    query = select(findings.c.run, findings.c.check, findings.c.severity, adapter).distinct()
+    active = defaultdict(list)
+    for finding in connection.execute(query.where(is_active, findings.c.run.in_(select(runs.c.key).where(is_shown)))):
+        active[finding.run].append(finding)
+    return shown, active
+
+
+def _outbox(connection: Connection, now: float) -> list[Metric]:
+    # A row long overdue is for a URL that no replica has any more.
+    waiting = select(func.count()).where(notifications.c.due_at > now - 600)
+    pending = connection.execute(waiting).scalar_one()
+    failing = connection.execute(waiting.where(notifications.c.attempts > 1)).scalar_one()
+    return [
+        GaugeMetricFamily("trainwarden_notifications_pending", "Messages waiting to be sent.", pending),
+        GaugeMetricFamily("trainwarden_notifications_failing", "Waiting messages that have been retried.", failing),
+    ]
+
+
+def _ingest(totals: dict[str, int]) -> Iterator[Metric]:
+    for unit, results in [
+        ("batches", ["stored", "refused"]),
+        ("records", ["stored", "duplicate", "ignored", "refused"]),
+    ]:
+        family = CounterMetricFamily(f"trainwarden_ingest_{unit}", f"Ingested {unit} by result.", labels=["result"])
+        for result in results:
+            family.add_metric([result], totals.get(f"{unit}_{result}", 0))
+        yield family
+    errors = totals.get("database_errors", 0)
+    yield CounterMetricFamily("trainwarden_database_errors", "Times that the database could not be used.", errors)
