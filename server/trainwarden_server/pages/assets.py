@@ -1,0 +1,29 @@
+"""The pages' style sheet and scripts."""
+
+import functools
+import hashlib
+from importlib.resources import files
+from typing import NamedTuple
+
+_OURS = files("trainwarden_server") / "pages" / "static"
+SOURCES = {
+    "pages.css": _OURS / "pages.css",
+    "live.js": _OURS / "live.js",
+    "charts.js": _OURS / "charts.js",
+    # Chartkick is installed for this file alone.
+    "chart-library.js": files("chartkick") / "django" / "static" / "chartkick" / "Chart.bundle.js",
+}
+
+
+class Asset(NamedTuple):
+    text: str
+    media_type: str
+    version: str
+    """Part of its address, so that a browser may keep it for good."""
+
+
+@functools.cache
+def asset(name: str) -> Asset:
+    text = SOURCES[name].read_text(encoding="utf-8")
+    media_type = "text/css" if name.endswith(".css") else "text/javascript"
+    return Asset(text, media_type, hashlib.sha256(text.encode()).hexdigest()[:12])

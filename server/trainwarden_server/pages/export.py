@@ -1,0 +1,26 @@
+"""A run's page as one file, which needs no service and no network."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+from msgspec.structs import asdict, replace
+
+from trainwarden_core.runs import JournalRun
+from trainwarden_core.summary import Run
+from trainwarden_server.pages.rendering import render
+from trainwarden_server.pages.run_page import run_page
+from trainwarden_server.store import Store
+
+
+def standalone_page(journals: JournalRun, run: Run) -> str:
+    """The journals pass through a store of their own, so that the file shows just what the service would."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Store(f"sqlite:///{Path(folder) / 'run.db'}")) as store,
+    ):
+        for path in journals.paths.values():
+            store.follow_journal(path)
+        # A new store has not listened for long enough to tell a lost run from a live one.
+        detail = replace(store.run(run.id), **asdict(run))
+        return render("run.html", root=None, **run_page(store, detail))

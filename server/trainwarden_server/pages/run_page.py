@@ -1,0 +1,38 @@
+"""What a run's page shows."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from trainwarden_core.merging import group_attempts
+from trainwarden_core.summary import Run
+from trainwarden_core.verdict import Verdict, judge
+from trainwarden_core.wording import checks_by_reason
+from trainwarden_server.pages.charts import run_charts
+from trainwarden_server.pages.placements import placement_tree
+from trainwarden_server.store import Store
+from trainwarden_server.store.views import RunDetail, StoredFinding
+
+
+def run_page(store: Store, run: RunDetail, first: int | None = None, last: int | None = None) -> dict[str, Any]:
+    findings = sorted(store.findings(run.id), key=lambda finding: not _alarming(finding))
+    history = store.history(run.id, first=first or 1, last=last)
+    return {
+        "run": run,
+        "verdict": verdict_of(run, findings, run.unchecked),
+        "findings": findings,
+        "first": first,
+        "last": last,
+        "charts": run_charts(history, min(last or run.last_step, run.last_step), findings),
+        "placements": placement_tree(store.parameters(run.id).parameters, findings),
+        "unchecked": checks_by_reason(run.unchecked),
+        "attempts": group_attempts(run.journals),
+    }
+
+
+def verdict_of(run: Run, findings: Sequence[StoredFinding], unchecked: Collection[str]) -> Verdict:
+    counted = [finding for finding in findings if not (finding.is_alert and finding.acknowledged)]
+    return judge(run, counted, unchecked, acknowledged=len(findings) - len(counted))
+
+
+def _alarming(finding: StoredFinding) -> bool:
+    return finding.is_alert and not finding.acknowledged

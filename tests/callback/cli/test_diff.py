@@ -1,0 +1,98 @@
+import math
+
+import pytest
+from msgspec.structs import replace
+
+from tests.support.journals import MadeUpRun, lora_parameters
+from trainwarden.cli import main
+from trainwarden_core import norms
+
+
+@pytest.fixture
+def diff(capsys):
+    def run(*options):
+        code = main(["diff", "a", "b", *options])
+        return code, "".join(capsys.readouterr())
+
+    return run
+
+
+def record(folder, name, steps, **header):
+    run = MadeUpRun(folder, name, **header)
+    for norm in steps:
+        run.step(norm)
+    run.end()
+
+
+def test_it_names_the_first_step_and_the_tensors_at_which_gradients_part(data_dir, diff):
+    record(data_dir, "a", [0.5, [0.5, 0.25, 0.0, norms.MISSING], 0.0])
+    record(data_dir, "b", [0.5, 0.5, 0.5])
+    code, out = diff()
+    assert code == 1
+    assert out.split("\n\n")[1].splitlines() == [
+        "Gradients part at step 2, where the loss is 2 in A and 2 in B.",
+        "  1 tensor: exactly zero in A, a gradient in B",
+        "    model.layers.1.q_proj.lora_A.default.weight",
+        "  1 tensor: no gradient in A, a gradient in B",
+        "    model.layers.1.q_proj.lora_B.default.weight",
+        "  1 tensor: other norms",
+        "    model.layers.0.q_proj.lora_B.default.weight",
+        "  Furthest apart: model.layers.0.q_proj.lora_B.default.weight, 0.25 in A and 0.5 in B",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options", "code"),
+    [
+        (math.nan, math.nan, [], 0),
+        (math.nan, 0.5, [], 1),
+        (0.0, norms.MISSING, [], 1),
+        (0.0, 1e-30, [], 1),
+        (1.0, 1.0001, [], 0),
+        (1.0, 1.0001, ["--tolerance", "0"], 1),
+        (1.0, 1.01, [], 1),
+        (1.0, 1.01, ["--tolerance", "0.05"], 0),
+        ([1.0, 1.0, 1.0, 1e-9], [1.0, 1.0, 1.0, 3e-9], [], 0),
+        (1e-9, 3e-9, [], 1),
+        (1.0, 1.0, ["--tolerance", "nan"], 2),
+    ],
+)
+def test_what_counts_as_parting(data_dir, diff, a, b, options, code):
+    record(data_dir, "a", [a])
+    record(data_dir, "b", [b])
+    assert diff(*options)[0] == code
+
+
+def test_it_shows_arguments_versions_trainable_sets_and_dtypes(data_dir, diff):
+    embedding, *factors = lora_parameters()
+    frozen = [replace(p, requires_grad=False, tracked=False) for p in factors[:2]]
+    other = [replace(embedding, dtype="bfloat16"), *frozen, *factors[2:]]
+    record(data_dir, "a", [0.5], arguments={"seed": 1, "kwargs": {"reentrant": True}}, versions={"peft": "0.17"})
+    record(data_dir, "b", [0.5], arguments={"seed": 1, "kwargs": {"reentrant": False}}, parameters=other)
+    code, out = diff()
+    assert code == 1
+    assert "2 tensors: a gradient in A, no gradient in B\n    model.layers.0.q_proj.{lora_A,lora_B}." in out
+    assert "Arguments\n  kwargs.reentrant: true in A, false in B\n\n" in out
+    assert "Versions\n  peft: 0.17 in A, absent in B\n" in out
+    assert "Trainable\n  2 tensors: trainable in A, frozen in B\n" in out
+    assert "Dtypes\n  1 tensor: float32 in A, bfloat16 in B\n    model.embed.weight\n" in out
+
+
+def test_a_shorter_run_agrees_as_far_as_it_goes(data_dir, diff):
+    record(data_dir, "a", [0.5] * 2)
+    record(data_dir, "b", [0.5] * 5)
+    code, out = diff()
+    assert code == 0
+    assert "Gradients agree at steps 1 to 2, to a relative 0.001.\nOnly B has step 3." in out
+
+
+@pytest.mark.parametrize(
+    ("steps", "header"), [([], {}), ([0.5], {"norms": "local"}), ([0.5], {"norms": "shard", "shards": 2})]
+)
+def test_runs_that_cannot_be_compared_are_not_said_to_agree(data_dir, diff, steps, header):
+    record(data_dir, "a", steps, arguments={"fsdp": True}, **header)
+    record(data_dir, "b", [0.5])
+    code, out = diff()
+    assert code == 2
+    assert "fsdp: true in A, absent in B" in out
+    assert "no step in common" in out

@@ -1,0 +1,145 @@
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.journals import MadeUpRun, lora_parameters
+from trainwarden.cli import main
+from trainwarden_core import norms
+from trainwarden_core.records import Coverage
+from trainwarden_core.report import load_report
+
+# Runs the command as if only the base install were there.
+BASE_INSTALL = """
+import sys
+sys.modules.update(dict.fromkeys(["numpy", "torch", "jinja2", "fastapi", "sqlalchemy", "chartkick"]))
+from trainwarden.cli import main
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.fixture
+def broken(data_dir):
+    run = MadeUpRun(data_dir, "broken", run="b1", total_steps=4, user="ada", host="node7")
+    for norm, loss in [(0.5, 4.0), (0.0, 3.0), (norms.MISSING, 2.0), (math.nan, math.nan)]:
+        run.step(norm, loss)
+    run.finding(step=2)
+    run.writer.append(Coverage(unchecked={"no-supervision": "no labels", "label-misuse": "no labels"}))
+    run.end()
+    return run
+
+
+@pytest.mark.usefixtures("broken")
+def test_it_gives_verdict_findings_trends_and_what_was_not_checked(capsys):
+    assert main(["report"]) == 1
+    title, facts, rest = capsys.readouterr().out.split("\n", 2)
+    assert title == "broken (run b1)"
+    assert facts.startswith("  finished at step 4 of 4, started 2") and facts.endswith("ada@node7")
+    assert rest.splitlines() == [
+        "",
+        "Broken since step 2",
+        "  1 open finding: zero-gradient.",
+        "",
+        'CRITICAL zero-gradient at step 2, adapter "default"',
+        "  All 4 trainable tensors got a gradient of exactly zero.",
+        "  Fix: turn checkpointing off.",
+        "",
+        "Steps 1 to 4",
+        "  loss           █▅▁!  4 to NaN",
+        "  norm, default  ▅0x!  1 to NaN; last step: 4 of 4 tensors non-finite",
+        "  Key: ! is non-finite, 0 is exactly zero, x is no gradient.",
+        "",
+        "Not checked",
+        "  label-misuse, no-supervision: no labels",
+    ]
+
+
+def test_a_warning_exits_0_and_dir_names_the_folder(tmp_path, capsys):
+    run = MadeUpRun(tmp_path / "elsewhere")
+    run.step()
+    run.finding(severity="warning")
+    assert main(["report", run.header.run, "--dir", f"{tmp_path}/elsewhere/"]) == 0
+    assert "Suspect since step 1" in capsys.readouterr().out
+
+
+def test_an_empty_folder_exits_2_and_says_how_to_name_another(data_dir, capsys):
+    assert main(["report"]) == 2
+    assert f"no runs in {data_dir}. Name the folder with --dir" in capsys.readouterr().err
+
+
+def test_one_zero_step_of_thousands_shows(data_dir, capsys):
+    run = MadeUpRun(data_dir)
+    for step in range(1, 3_201):
+        run.step(0.0 if step == 1_650 else 0.5)
+    main(["report"])
+    assert f"{'▅' * 16}0{'▅' * 15}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("header", "step", "label"),
+    [
+        ({"norms": "local"}, {}, "norms are rank-local"),
+        ({"norms": "shard", "shards": 2, "world_size": 2}, {}, "norms are partial"),
+        ({}, {"maybe_scaled": True}, "norms may be scaled"),
+        ({}, {"skipped": True, "norm": math.inf}, "a gradient scaler skipped"),
+    ],
+)
+def test_norms_that_need_care_are_labelled(data_dir, capsys, header, step, label):
+    MadeUpRun(data_dir, **header).step(**step)
+    main(["report"])
+    out = capsys.readouterr().out
+    assert f"In 1 step, {label}" in out
+    assert "non-finite" not in out
+
+
+@pytest.mark.usefixtures("broken")
+def test_json_is_strict(capsys):
+    assert main(["report", "broken", "--json"]) == 1
+    document = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+    assert list(document) == ["run", "findings"]
+    assert (document["run"]["status"], document["run"]["loss"]) == ("finished", "NaN")
+    assert [(f["check"], f["step"]) for f in document["findings"]] == [("zero-gradient", 2)]
+
+
+def test_names_stay_text_in_a_terminal_and_a_notebook(data_dir, capsys):
+    text = "<img src=x>\x1b[2J"
+    run = MadeUpRun(data_dir, text, lora_parameters(adapter=text), user=text)
+    run.step()
+    run.finding(text, adapter=text, message=f"`{text}`", fix=text)
+    run.writer.append(Coverage(unchecked={text: text}))
+    run.end("failed", text)
+    for command in (["report"], ["report", "--json"], ["report", "nothing"], ["diff", text, text]):
+        main(command)
+        assert "\x1b" not in "".join(capsys.readouterr())
+    page = load_report(data_dir, run.header.run)._repr_html_()
+    assert "<img" not in page
+    assert "<code>&lt;img src=x&gt;" in page
+
+
+@pytest.mark.usefixtures("broken")
+def test_a_notebook_shows_what_the_terminal_does(data_dir):
+    report = load_report(data_dir, "b1")
+    for fact in ("Broken since step 2", "turn checkpointing off.", "▅0x!", "no labels"):
+        assert fact in report._repr_html_()
+        assert fact in repr(report)
+
+
+@pytest.mark.usefixtures("broken")
+@pytest.mark.parametrize(
+    ("command", "code", "expected"),
+    [
+        (["report"], 1, "Broken since step 2"),
+        (["diff", "b1", "b1"], 0, "Gradients agree"),
+        (["report", "--html", "out.html"], 2, 'pip install ".[server]"'),
+    ],
+)
+def test_on_the_base_install_and_an_ascii_terminal(tmp_path, command, code, expected):
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(
+        [sys.executable, "-c", BASE_INSTALL, *command], env=environment, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == code
+    assert expected in done.stdout + done.stderr
