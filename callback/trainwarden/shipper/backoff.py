@@ -6,6 +6,8 @@ from trainwarden.shipper.connection import Undelivered
 
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 30.0
+OUTAGE_SECONDS = 60.0
+"""A service that has answered before may be away for this long, as for a restart, before that is news."""
 
 # Never the shared generator: a draw from it would change the user's run, and seeded ranks would all retry at once.
 _jitter = random.SystemRandom()

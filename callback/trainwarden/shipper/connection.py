@@ -2,6 +2,7 @@
 
 import contextlib
 import email.utils
+import encodings.idna  # noqa: F401  (or the first DNS look-up would import it, on the shipper's thread)
 import socket
 import ssl
 import time
@@ -16,6 +17,7 @@ from trainwarden.shipper.urls import INGEST_PATH
 from trainwarden_core.hosts import is_loopback
 from trainwarden_core.journal import UNREADABLE
 from trainwarden_core.tokens import token_list
+from trainwarden_core.wording import printable
 
 _ANSWER_SECONDS = 30.0
 _KEEP_ALIVE_SECONDS = 4.0  # Under uvicorn's 5, so that it never closes a connection just as we use it.
@@ -134,15 +136,15 @@ class Connection:
         elif isinstance(root, ConnectionRefusedError):
             cause = "the connection was refused; check the port, and that `trainwarden serve` runs"
         elif self._aborted or isinstance(error, httpx.TimeoutException):
-            cause = "it does not answer"
+            cause = "it does not answer in time"
         else:
-            cause = f"the connection failed: {printable(str(error))}"
+            cause = f"the connection failed: {quoted(str(error))}"
         return Undelivered(cause + (f" (by way of the proxy {self._proxy.url})" if self._proxy else ""), passing=True)
 
     def _turned_away(self, response: httpx.Response, answer: Answer) -> Undelivered:
         status = response.status_code
         said = f"it answers {status} {httpx.codes.get_reason_phrase(status)}".strip()
-        said += f" ({printable(answer.detail)})" if answer.detail else ""
+        said += f" ({quoted(answer.detail)})" if answer.detail else ""
         if status in (408, 429) or status >= 500:
             return Undelivered(said, passing=True, retry_after=_retry_after(response))
         if status == 401 and "Authorization" in self._headers:
@@ -150,16 +152,16 @@ class Connection:
         elif status == 401:
             said = "it wants a token, and TRAINWARDEN_TOKEN is not set"
         elif response.has_redirect_location:
-            place = printable(response.headers["location"].partition("?")[0].removesuffix(INGEST_PATH))
+            place = quoted(response.headers["location"].partition("?")[0].removesuffix(INGEST_PATH))
             said = f"it redirects to {place}; give the final URL"
         elif status in (404, 405) or response.is_success:
             said = f"no trainwarden service is at this URL: {said} at {INGEST_PATH}; check the port and the path"
         return Undelivered(said, passing=False)
 
 
-def printable(text: str) -> str:
+def quoted(text: str) -> str:
     """Another program's words, made fit for one line of a terminal."""
-    return "".join(letter if letter.isprintable() else " " for letter in text[:300]).strip().rstrip(".")
+    return printable(" ".join(text[:300].split())).rstrip(".")
 
 
 def _proxy_for(target: httpx.URL) -> httpx.Proxy | None:

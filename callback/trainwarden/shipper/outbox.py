@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from trainwarden.shipper import progress
-from trainwarden.shipper.connection import Answer, Connection, Undelivered, printable
+from trainwarden.shipper.connection import Answer, Connection, Undelivered, quoted
 from trainwarden_core.journal import UNREADABLE, read_lines
 from trainwarden_core.records import Header
 
@@ -39,16 +39,17 @@ class _Batch:
 class Outbox:
     """The offset moves only past what the service has acknowledged, or has refused for what it holds."""
 
-    def __init__(self, path: Path, header: Header, connection: Connection, *, live: bool) -> None:
+    def __init__(self, path: Path, header: Header, connection: Connection, *, live: bool, again: bool = False) -> None:
         self.path = path
         self.header = header
-        self.offset = progress.load_offset(path, connection.url)
+        self.offset = 0 if again else progress.load_offset(path, connection.url)
         self.stored = 0
         """How many records were new to the service."""
         self.refused = 0
         self._first_refusal = ""
         self._connection = connection
         self._live = live
+        self._confirmed = False
         self._started_again = False
         self._saved: int | None = None
         self._save_at = 0.0
@@ -72,9 +73,10 @@ class Outbox:
         return batch.full
 
     def confirm_progress(self) -> None:
-        """Start again if the service does not know the journal, as when its database is a new one."""
-        if self.offset and self._post([]).error == "unknown_journal":
+        """Ask once whether the service knows the journal, and start again if not: its database may be a new one."""
+        if self.offset and not self._confirmed and self._post([]).error == "unknown_journal":
             self.offset = 0
+        self._confirmed = True
 
     def refusal_summary(self) -> str:
         return f"{self.refused} record{'s; the first' if self.refused > 1 else ''}: {self._first_refusal}"
@@ -114,7 +116,7 @@ class Outbox:
                 half = len(offsets) // 2
                 return self._deliver(batch, offsets[:half]) and self._deliver(batch, offsets[half:])
             for offset, why in (faults or {offsets[0]: answer.detail}).items():
-                batch.refusals[offset] = printable(why.removeprefix(": "))
+                batch.refusals[offset] = quoted(why.removeprefix(": "))
             offsets = [offset for offset in offsets if offset not in batch.refusals]
         return True
 
@@ -126,7 +128,7 @@ class Outbox:
             self._saved = self.offset
             raise RunDeleted("the run was deleted on the service")
         if answer.error == "newer_format":
-            raise JournalRefused(printable(answer.detail))
+            raise JournalRefused(quoted(answer.detail))
         self.stored += answer.stored or 0
         return answer
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from trainwarden.console import say
 from trainwarden.shipper import progress
-from trainwarden.shipper.backoff import pause_after
+from trainwarden.shipper.backoff import OUTAGE_SECONDS, pause_after
 from trainwarden.shipper.connection import Connection, Undelivered
 from trainwarden.shipper.outbox import JournalRefused, Outbox, RunDeleted
 from trainwarden.shipper.urls import clean_url
@@ -23,8 +23,6 @@ from trainwarden_core.records import End, Step
 BATCH_SECONDS = 1.0
 FLUSH_SECONDS = 3.0
 _LAST_TRIES = 3
-_OUTAGE_SECONDS = 60.0
-"""A service that has answered before may be away for this long, as for a restart, without a word from us."""
 
 _kept_us_waiting: set[str] = set()
 """Services that used up a whole flush. A save after training, or a sweep's next run, gives them less time."""
@@ -115,11 +113,11 @@ class Shipper(Sink):
                 failures += 1
                 self._cause = str(failure)
                 # Being told when to come back is no sign of a wrong URL.
-                quiet_until = quiet_until or time.monotonic() + (_OUTAGE_SECONDS if failure.retry_after else 0)
+                quiet_until = quiet_until or time.monotonic() + (OUTAGE_SECONDS if failure.retry_after else 0)
                 self._alarming = not failure.passing or time.monotonic() >= quiet_until
                 self._closing.wait(pause_after(failure, failures))
                 continue
-            failures, quiet_until = 0, time.monotonic() + _OUTAGE_SECONDS
+            failures, quiet_until = 0, time.monotonic() + OUTAGE_SECONDS
             self._cause, self._alarming = "", False
             if not more:
                 self._wake.wait(BATCH_SECONDS)

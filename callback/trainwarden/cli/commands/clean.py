@@ -1,0 +1,113 @@
+"""Delete old runs' journals.
+
+A run is kept if it is still training or if some of it has yet to reach the service that it was meant for. What a
+service has stored stays there.
+"""
+
+import argparse
+import contextlib
+import itertools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from trainwarden.cli.errors import CommandError
+from trainwarden.console import say
+from trainwarden_core.durations import parse_duration
+from trainwarden_core.environment import data_dir
+from trainwarden_core.journal import JournalError, journal_paths, read_header, read_records
+from trainwarden_core.records import End, Header
+from trainwarden_core.runs import find_run
+from trainwarden_core.wording import counted, printable
+
+_DEFAULT_AGE = "30d"
+_SILENT_HEARTBEATS = 20
+_TAIL_BYTES = 1 << 20
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("runs", nargs="*", default=[], metavar="RUN", help="these runs, by name or id, of any age")
+    which.add_argument("--older-than", metavar="AGE", help=f"runs last written this long ago (default: {_DEFAULT_AGE})")
+    parser.add_argument("--dir", type=Path, help="the folder of journals (default: TRAINWARDEN_DIR, or ./.trainwarden)")
+    parser.add_argument("--dry-run", action="store_true", help="only say what would be deleted")
+    parser.add_argument("--force", action="store_true", help="also delete runs that a service has not received")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder = arguments.dir.expanduser() if arguments.dir else data_dir()
+    if not all(wanted.strip() for wanted in arguments.runs):
+        raise CommandError("a RUN is blank. Is a shell variable unset?")
+    if arguments.runs:
+        chosen = list({tuple(find_run(folder, wanted).paths.values()): None for wanted in arguments.runs})
+    else:
+        age = arguments.older_than or _DEFAULT_AGE
+        chosen = _older_than(folder, age)
+        if not chosen:
+            print(f"No run in {folder} is older than {age}.")
+            return 0
+
+    sizes = []
+    for journals in chosen:
+        try:
+            headers = {path: header for path in journals if (header := read_header(path))}
+        except JournalError as error:
+            say(printable(f"kept {journals[0].parent}: {error}"))
+            continue
+        if not headers:
+            continue
+        label = printable("{0.name} ({0.run})".format(next(iter(headers.values()))))
+        if reason := _reason_to_keep(headers, force=arguments.force):
+            say(f"kept {label}: {reason}")
+            continue
+        sizes.append(sum(path.stat().st_size for path in journals))
+        print(f"{label}: {_size(sizes[-1])}")
+        if not arguments.dry_run:
+            _delete(journals)
+    print(f"{'Would delete' if arguments.dry_run else 'Deleted'} {counted(len(sizes), 'run')}, {_size(sum(sizes))}.")
+    return 2 if arguments.runs and len(sizes) < len(chosen) else 0
+
+
+def _older_than(folder: Path, age: str) -> list[tuple[Path, ...]]:
+    try:
+        cutoff = time.time() - parse_duration(age)
+    except ValueError as error:
+        raise CommandError(f"--older-than: {error}") from None
+    runs = (tuple(paths) for _, paths in itertools.groupby(journal_paths(folder), lambda path: path.parent))
+    return [journals for journals in runs if all(path.stat().st_mtime <= cutoff for path in journals)]
+
+
+def _reason_to_keep(headers: dict[Path, Header], *, force: bool) -> str:
+    from trainwarden.shipper import progress
+
+    for path, header in headers.items():
+        if _may_be_training(path, header):
+            return "it has not ended, and was written to in the last minutes."
+        for destination in [] if force else progress.destinations(path):
+            if progress.has_more(path, destination.offset):
+                return f"some of it has not reached {printable(destination.url)}. Sync it, or pass --force."
+    return ""
+
+
+def _may_be_training(path: Path, header: Header) -> bool:
+    status = path.stat()
+    if time.time() - status.st_mtime > _SILENT_HEARTBEATS * header.heartbeat_seconds:
+        return False
+    return not any(isinstance(record, End) for record in read_records(path, max(status.st_size - _TAIL_BYTES, 0)))
+
+
+def _delete(journals: Sequence[Path]) -> None:
+    """Only files of ours: the folder stays if anything else is in it."""
+    from trainwarden.shipper import progress
+
+    for journal in journals:
+        for file in [journal, *progress.progress_files(journal)]:
+            file.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        journals[0].parent.rmdir()
+
+
+def _size(count: int) -> str:
+    return tqdm.format_sizeof(count, suffix="B")

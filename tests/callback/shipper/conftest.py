@@ -1,0 +1,18 @@
+import pytest
+
+from tests.support.service import live_service
+from trainwarden.shipper import backoff, sink
+
+
+@pytest.fixture(scope="module")
+def service():
+    with live_service() as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def brisk(monkeypatch):
+    """Short pauses, and a flush that a loaded machine cannot use up."""
+    monkeypatch.setattr(backoff, "FIRST_PAUSE", 0.002)
+    monkeypatch.setattr(sink, "BATCH_SECONDS", 0.02)
+    monkeypatch.setattr(sink, "FLUSH_SECONDS", 60)

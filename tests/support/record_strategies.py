@@ -1,0 +1,70 @@
+"""Hypothesis strategies for any record that a journal may hold, and for JSON that it may not."""
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+
+from trainwarden_core import norms
+from trainwarden_core.findings import Finding
+from trainwarden_core.records import Coverage, End, FindingChange, Group, Heartbeat, Layout, Parameter, Step, to_number
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+
+
+names = st.text(max_size=12) | st.sampled_from(["default", "a\nb", "\x00", "\u2028", '"\\', "'; --", "%s"])
+counts = st.integers(0, 40) | st.just(2**31 - 1)
+numbers = st.floats().map(to_number)
+norm_values = st.floats(min_value=0, width=32) | st.sampled_from([float("nan"), norms.MISSING, norms.FROZEN])
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | names,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+def tuples_of(elements):
+    return st.lists(elements, max_size=3).map(tuple)
+
+
+_parameters = st.builds(
+    Parameter, name=names, adapter=st.none() | names, shape=tuples_of(counts), dtype=names, device=names
+)
+_groups = st.builds(Group, grad_norm=st.none() | numbers, trainable=counts, zero=counts, active=st.booleans())
+_findings = st.builds(
+    Finding,
+    id=names,
+    check=names,
+    step=counts,
+    message=names,
+    fix=names,
+    resolved_step=st.none() | counts,
+    adapter=st.none() | names,
+    parameters=tuples_of(names),
+    evidence=st.dictionaries(names, json_values, max_size=2),
+)
+records = st.one_of(
+    st.builds(
+        Step,
+        step=counts,
+        layout=st.integers(0, 2),
+        loss=st.none() | numbers,
+        learning_rates=tuples_of(numbers),
+        norms=st.lists(norm_values, max_size=5).map(norms.pack),
+        groups=st.dictionaries(names, _groups, max_size=2),
+        skipped=st.booleans(),
+    ),
+    st.builds(
+        Layout,
+        layout=st.integers(0, 2),
+        step=counts,
+        active_adapters=tuples_of(names),
+        parameters=st.lists(_parameters, max_size=4),
+    ),
+    st.builds(FindingChange, finding=_findings),
+    st.builds(Coverage, unchecked=st.dictionaries(names, names, max_size=2)),
+    st.builds(Heartbeat, step=counts),
+    st.builds(End, reason=names),
+)
