@@ -10,12 +10,13 @@ from trainwarden_core.findings import Finding
 FORMAT_VERSION = 1
 MAX_NAME_LENGTH = 1_000
 MAX_TENSORS = 250_000
+MAX_COUNT = 2**31 - 1
 NO_ADAPTER = "(no adapter)"
 """The group of the trainable parameters that belong to no adapter."""
 
 Id = Annotated[str, msgspec.Meta(pattern=r"^[0-9A-Za-z_-]{1,64}\Z")]
 Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)]
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
 Number = float | Literal["NaN", "Infinity", "-Infinity"]
 """A float as strict JSON can carry it. Write one with `to_number`, read one with `float`."""
 

@@ -55,6 +55,7 @@ runs = Table(
     Column("user", UserText, nullable=False),
     Column("host", UserText, nullable=False),
     Column("attempt", BigInteger),  # The key of the latest one.
+    Column("lead", BigInteger),  # The key of that attempt's journal of lowest rank.
     Column("world_size", Integer, nullable=False),
     Column("status", Text, nullable=False, index=True),
     Column("reason", UserText, nullable=False),
@@ -96,9 +97,16 @@ journals = Table(
     Column("heard_at", Double, nullable=False),
     Column("followed_bytes", BigInteger, nullable=False),  # How far the local file has been read.
     Column("state", Text, nullable=False),  # JSON: a `JournalState`.
-    Column("unchecked", Text, nullable=False),  # JSON: the latest coverage.
-    Column("header", Text, nullable=False),  # JSON.
     sqlite_autoincrement=True,
+)
+
+# The bulky part of a journal, apart from the row that every batch rewrites.
+headers = Table(
+    "headers",
+    metadata,
+    _reference("journal", "journals.key", primary_key=True),
+    Column("header", Text, nullable=False),  # JSON.
+    Column("unchecked", Text, nullable=False),  # JSON: the latest coverage.
 )
 
 layouts = Table(
@@ -107,6 +115,7 @@ layouts = Table(
     _reference("journal", "journals.key", primary_key=True),
     Column("number", Integer, primary_key=True),
     Column("tracked", Integer, nullable=False),  # How many norms a step has.
+    Column("tensor_list", BigInteger, nullable=False),  # A hash of their parameters' names.
     Column("placements", Text, nullable=False),  # JSON: a list of `Placement`.
     Column("record", LargeBinary, nullable=False),  # Compressed JSON.
 )
@@ -118,6 +127,7 @@ steps = Table(
     _reference("attempt", "attempts.key", primary_key=True),
     Column("step", Integer, primary_key=True),
     Column("journal", BigInteger, nullable=False),  # Whose layouts the step refers to.
+    Column("tensor_list", BigInteger),  # As in `layouts`. Null where the layout never arrived.
     Column("summary", LargeBinary, nullable=False),  # MessagePack: a `MergedStep` without its norms.
     Column("norms", LargeBinary, nullable=False),
 )

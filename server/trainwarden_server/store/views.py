@@ -1,13 +1,11 @@
 """What the store gives its readers. The API answers with these, as JSON."""
 
-from typing import Literal
-
 import msgspec
 
-from trainwarden_core.findings import Finding, Severity
-from trainwarden_core.records import Group, Header, Number, Parameter, Phase
-
-Status = Literal["running", "finished", "stopped", "failed", "stalled", "lost"]
+from trainwarden_core.findings import Finding
+from trainwarden_core.records import Group, Header, Number, Parameter
+from trainwarden_core.summary import Run as Run
+from trainwarden_core.summary import Status as Status
 
 
 class Placement(msgspec.Struct, frozen=True, kw_only=True):
@@ -19,30 +17,6 @@ class Placement(msgspec.Struct, frozen=True, kw_only=True):
     trainable: bool
     tensors: int
     elements: float
-
-
-class Run(msgspec.Struct, frozen=True, kw_only=True):
-    """A run as its latest attempt stands. Times are Unix seconds by the service's clock."""
-
-    id: str
-    name: str
-    project: str
-    user: str
-    host: str
-    status: Status
-    reason: str
-    """Why it stopped or failed."""
-    phase: Phase
-    severity: Severity | None
-    """Of the worst finding that is open and not acknowledged."""
-    last_step: int
-    total_steps: int | None
-    loss: Number | None
-    world_size: int
-    started_at: float
-    last_step_at: float | None
-    heard_at: float
-    ended_at: float | None
 
 
 class RunDetail(Run, frozen=True, kw_only=True):

@@ -1,0 +1,20 @@
+"""`/api/v1` and `/healthz`."""
+
+from fastapi import FastAPI, Response
+
+from trainwarden_server.api import answers, ingest, openapi, runs
+from trainwarden_server.store import Store
+
+
+def install(app: FastAPI, store: Store) -> None:
+    # First, because routes are tried in order and nearly every request is this one.
+    app.include_router(ingest.router(store))
+    app.include_router(runs.router(store))
+
+    @app.get("/healthz", responses=openapi.responses(answers.Health), openapi_extra={"security": []})
+    async def healthz() -> Response:
+        """Whether the process answers. It stays up through a database outage, which a restart would not mend."""
+        return answers.answer(answers.Health("ok"))
+
+    answers.install_error_handlers(app)
+    openapi.install(app)

@@ -1,0 +1,175 @@
+"""The one write path: a batch of a journal's records, shipped or followed, goes into SQL in one transaction."""
+
+import dataclasses
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection, Row, bindparam, select, update
+
+from trainwarden_core.merging import MergedStep
+from trainwarden_core.records import Coverage, FindingChange, Header, Layout, Record, Step
+from trainwarden_server.store import layouts, liveness, steps
+from trainwarden_server.store.batches import Batch
+from trainwarden_server.store.enrolment import enrol
+from trainwarden_server.store.errors import MalformedRecords, Problem, UnknownJournal
+from trainwarden_server.store.findings import Announce, FindingWriter
+from trainwarden_server.store.schema import headers, journals, runs
+from trainwarden_server.store.state import decode_latest, decode_state, to_json
+
+OLD_NEWS_SECONDS = 86_400
+"""Nobody is notified of what records older than this say."""
+
+_JOURNAL = select(journals).where(journals.c.id == bindparam("id"))
+_RUN_OF_JOURNAL = select(journals.c.run).where(journals.c.id == bindparam("id")).scalar_subquery()
+_LOCK_RUN = select(runs).where(runs.c.key == _RUN_OF_JOURNAL).with_for_update()
+_UPDATE_RUN = update(runs).where(runs.c.key == bindparam("which"))
+_UPDATE_JOURNAL = update(journals).where(journals.c.key == bindparam("which"))
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    """How many of a batch's records were new, were already held, and were of a kind that is not known."""
+
+    stored: int
+    duplicate: int
+    ignored: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Followed:
+    """Of a batch read from a local file. Nobody can send it again, so its malformed records are just left out."""
+
+    offset: int
+    written_at: float | None
+    """When the file last grew, if the batch reaches its end."""
+
+
+class Ingestion:
+    """One batch on its way in."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        batch: Batch,
+        followed: Followed | None,
+        *,
+        now: float,
+        patience: liveness.Patience,
+        announce: Announce | None,
+    ) -> None:
+        self._connection, self._batch, self._followed = connection, batch, followed
+        self._now, self._patience = now, patience
+        self._records = sorted(batch.records, key=lambda pair: pair[1].seq)
+        self._age = now - self._when(self._records[-1][1]) if self._records else 0.0
+        self._announce = announce if self._age < OLD_NEWS_SECONDS else None
+        self._outlines: dict[int, layouts.Outline | None] = {}
+        self.problems = list(batch.problems)
+
+    def run(self) -> Receipt:
+        self._run = self._lock_run()
+        self._journal = self._connection.execute(_JOURNAL, {"id": self._batch.journal}).one()
+        self._state = decode_state(self._journal.state)
+        new = [record for index, record in self._records if self._admit(index, record)]
+        if self.problems and not self._followed:
+            raise MalformedRecords(self.problems)
+        if new:
+            self._store(new)
+        elif self._followed:
+            self._update_journal()
+        refused = len(self.problems) - len(self._batch.problems)
+        return Receipt(len(new), len(self._records) - len(new) - refused, self._batch.ignored)
+
+    def _when(self, record: Record) -> float:
+        """A record's time by the service's clock."""
+        skew = 0.0 if self._batch.sent_time is None else self._now - self._batch.sent_time
+        return min(record.time + skew, self._now)
+
+    def _lock_run(self) -> Row[Any]:
+        which = {"id": self._batch.journal}
+        if run := self._connection.execute(_LOCK_RUN, which).first():
+            return run
+        header = self._records[0][1] if self._records else None
+        if isinstance(header, Header):
+            enrol(self._connection, header, self._when(header), self._now, self._announce)
+            return self._connection.execute(_LOCK_RUN, which).one()
+        if self.problems:
+            raise MalformedRecords(self.problems)
+        raise UnknownJournal(f"The service does not hold journal {self._batch.journal}. Send it from its header on.")
+
+    def _outline(self, number: int) -> layouts.Outline | None:
+        if number not in self._outlines:
+            self._outlines[number] = layouts.outline(self._connection, self._journal.key, number)
+        return self._outlines[number]
+
+    def _admit(self, index: int, record: Record) -> bool:
+        """Whether a record is new and fits its journal. Layouts are stored here, as the steps after them need them."""
+        if isinstance(record, Step) and (misfit := self._misfit(record)):
+            self.problems.append(Problem(index, record.seq, *misfit))
+            return False
+        if not self._state.receive(record.seq):
+            return False
+        self._state.take(record)
+        if isinstance(record, Layout):
+            layouts.add(self._connection, self._journal.key, record)
+        return True
+
+    def _misfit(self, step: Step) -> tuple[str, str] | None:
+        if step.step <= self._state.header.resumed_from:
+            return "step", f"Expected `int` > {self._state.header.resumed_from}, where this attempt started"
+        outline = self._outline(step.layout)
+        if outline and step.norms and len(step.norms) != 4 * outline.tracked:
+            return "norms", f"Expected the {outline.tracked} values of layout {step.layout}, got {len(step.norms) // 4}"
+        return None
+
+    def _store(self, new: list[Record]) -> None:
+        connection, journal, state = self._connection, self._journal, self._state
+        merged = []
+        if step_records := [record for record in new if isinstance(record, Step)]:
+            merged = steps.add(connection, journal, state.header, step_records, self._outlines)
+        writer = FindingWriter(connection, self._run, self._now, self._announce)
+        if changes := [record for record in new if isinstance(record, FindingChange)]:
+            writer.add(journal.attempt, journal.key, changes)
+        for record in reversed(new):
+            if isinstance(record, Coverage) and state.takes_coverage(record):
+                of_journal = update(headers).where(headers.c.journal == journal.key)
+                connection.execute(of_journal.values(unchecked=to_json(record.unchecked)))
+
+        hearing = self._hearing()
+        self._update_journal(heard_at=hearing["heard_at"], state=to_json(state))
+        if journal.attempt != self._run.attempt:
+            return
+        connection.execute(_UPDATE_RUN, {"which": self._run.key, **hearing, **self._progress(merged)})
+        fresh = self._batch.live and self._is_recent()
+        if self._run.status != "running" or state.end or not fresh or state.pulse.hangs(self._patience.stall_after):
+            run = connection.execute(_LOCK_RUN, {"id": journal.id}).one()
+            liveness.judge(connection, run, writer, self._patience, self._now, fresh=fresh)
+
+    def _update_journal(self, **values: Any) -> None:
+        if self._followed:
+            values["followed_bytes"] = max(self._followed.offset, self._journal.followed_bytes)
+        self._connection.execute(_UPDATE_JOURNAL, {"which": self._journal.key, **values})
+
+    def _is_recent(self) -> bool:
+        return self._age <= self._patience.for_silence(self._state.header.heartbeat_seconds)
+
+    def _hearing(self) -> dict[str, Any]:
+        """What this batch means for the silence that may follow it."""
+        watched = self._batch.live and (self._is_recent() or self._run.watched)
+        heard_at = self._now
+        if not watched and self._followed and self._followed.written_at is not None:
+            heard_at = min(self._followed.written_at, self._now)
+        patience = self._patience.for_silence(self._state.header.heartbeat_seconds)
+        return {"heard_at": heard_at, "watched": watched, "patience": patience}
+
+    def _progress(self, merged: list[MergedStep]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        if self._journal.key == self._run.lead:
+            values["phase"] = self._state.pulse.phase
+            if self._state.layout is not None and (outline := self._outline(self._state.layout)):
+                values["placements"] = outline.placements
+        newest = max((one.step for one in merged), key=lambda step: step.step, default=None)
+        if newest and newest.step > self._run.last_step:
+            values |= {"last_step": newest.step, "last_step_at": self._when(newest)}
+        whole = max((one.step for one in merged if one.scope != "partial"), key=lambda step: step.step, default=None)
+        if whole and (self._run.latest is None or whole.step >= decode_latest(self._run.latest).step):
+            values["latest"] = to_json(msgspec.structs.replace(whole, norms=b""))
+        return values

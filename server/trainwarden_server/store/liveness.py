@@ -1,0 +1,151 @@
+"""A run's status, and `run-stalled`: the one check that only the service can make."""
+
+import dataclasses
+from typing import Any
+
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, Connection, Row, and_, or_, select, update
+
+from trainwarden_core.findings import Finding
+from trainwarden_core.merging import merge_outcome
+from trainwarden_core.records import FindingChange
+from trainwarden_server.store.database import put
+from trainwarden_server.store.findings import SERVICE, FindingWriter, decode_finding
+from trainwarden_server.store.schema import findings, journals, rank_findings, runs, uptime
+from trainwarden_server.store.state import JournalState, decode_state
+
+CHECK = "run-stalled"
+LIVE = ("running", "stalled")
+LOST_WARNING_SECONDS = 3_600
+DEAF_SECONDS = 15
+"""A longer gap between two sweeps means that the service or its database was away."""
+_MISSED_HEARTBEATS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Patience:
+    """The least waits, in seconds. A slow run, or one with rare heartbeats, gets longer."""
+
+    stall_after: float = 300.0
+    lost_after: float = 120.0
+
+    def for_silence(self, heartbeat_seconds: float) -> float:
+        return max(self.lost_after, _MISSED_HEARTBEATS * heartbeat_seconds)
+
+
+def listening_since(connection: Connection, now: float) -> float:
+    row = connection.execute(select(uptime)).first()
+    return now if row is None or now - row.checked_at > DEAF_SECONDS else float(row.listening_since)
+
+
+def note_listening(connection: Connection, now: float, *, just_started: bool) -> float:
+    since = now if just_started else listening_since(connection, now)
+    put(connection, uptime, [{"key": 1, "listening_since": since, "checked_at": now}])
+    return since
+
+
+def silent(now: float, since: float) -> ColumnElement[bool]:
+    """Selects the runs that have been silent for too long."""
+    overdue = and_(runs.c.heard_at + runs.c.patience < now, or_(~runs.c.watched, runs.c.patience < now - since))
+    return and_(runs.c.status.in_(LIVE), overdue)
+
+
+def long_lost(now: float) -> ColumnElement[bool]:
+    """Selects the runs whose warning has had its time."""
+    warned = select(findings.c.key).where(findings.c.run == runs.c.key, ~findings.c.resolved, findings.c.check == CHECK)
+    return and_(runs.c.status == "lost", runs.c.watched, runs.c.ended_at < now - LOST_WARNING_SECONDS, warned.exists())
+
+
+def judge(
+    connection: Connection, run: Row[Any], writer: FindingWriter, patience: Patience, now: float, *, fresh: bool
+) -> None:
+    """Set a locked run's status from its latest attempt. Only `fresh` heartbeats can show that it hangs now."""
+    since = listening_since(connection, now) if run.watched else 0.0
+    rows = connection.execute(select(journals).where(journals.c.attempt == run.attempt).order_by(journals.c.rank))
+    ranks = [(decode_state(row.state), now - max(row.heard_at, since)) for row in rows]
+    alive = [state for state, silence in ranks if state.end is None and silence <= run.patience]
+    end = merge_outcome(state.end for state, _ in ranks if state.end)
+
+    status: str = "running"
+    finding = None
+    # One rank that finishes while the others wait for it is a hang, not an end.
+    if end and (end.outcome != "finished" or not alive):
+        status = end.outcome
+    elif not alive:
+        status = "lost"
+        finding = _lost(run, [state for state, _ in ranks], now) if run.watched else None
+    elif (fresh or run.status == "stalled") and all(state.pulse.hangs(patience.stall_after) for state in alive):
+        status, finding = "stalled", _stalled(run, alive, len(ranks))
+
+    reason = end.reason if end and status == end.outcome else ""
+    if (status, reason) == (run.status, run.reason):
+        return
+    ended_at = None if status in LIVE else now
+    connection.execute(
+        update(runs).where(runs.c.key == run.key).values(status=status, reason=reason, ended_at=ended_at)
+    )
+    changes = _resolutions(connection, run)
+    if finding and CHECK not in ranks[0][0].header.ignored:
+        changes.append(finding)
+    _write(writer, run, changes)
+
+
+def expire_warning(connection: Connection, run: Row[Any], writer: FindingWriter) -> None:
+    _write(writer, run, [replace(f, evidence={**f.evidence, "expired": True}) for f in _resolutions(connection, run)])
+    connection.execute(update(runs).where(runs.c.key == run.key).values(watched=False))
+
+
+def _write(writer: FindingWriter, run: Row[Any], changes: list[Finding]) -> None:
+    if changes:
+        writer.add(run.attempt, SERVICE, [FindingChange(finding=finding) for finding in changes])
+
+
+def _resolutions(connection: Connection, run: Row[Any]) -> list[Finding]:
+    ours = (rank_findings.c.attempt == run.attempt, rank_findings.c.journal == SERVICE)
+    held = map(decode_finding, connection.scalars(select(rank_findings.c.finding).where(*ours)))
+    return [replace(finding, resolved_step=run.last_step) for finding in held if finding.resolved_step is None]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 60:.0f} minutes" if seconds >= 120 else f"{seconds:.3g} s"
+
+
+def _stalled(run: Row[Any], alive: list[JournalState], ranks: int) -> Finding:
+    pulse = alive[0].pulse
+    usual = "and has not made its first" if pulse.pace is None else f"where a step took {_duration(pulse.pace)}"
+    gone = f" Of its {ranks} ranks, {ranks - len(alive)} ended or fell silent." if len(alive) < ranks else ""
+    return Finding(
+        id=f"{CHECK}:stalled:{run.last_step}",
+        check=CHECK,
+        severity="critical",
+        step=run.last_step,
+        ranks=tuple(state.header.rank for state in alive),
+        message=(
+            f"The run is alive but has made no step for {_duration(pulse.idle)}, {usual}. "
+            f"It is neither evaluating nor saving.{gone}"
+        ),
+        fix=(
+            "see where it waits with `py-spy dump --pid PID` on each rank. The usual causes are a collective "
+            "that one rank never joined, a stuck data loader and a hung file system."
+        ),
+        evidence={"idle_seconds": pulse.idle, "seconds_per_step": pulse.pace},
+    )
+
+
+def _lost(run: Row[Any], ranks: list[JournalState], now: float) -> Finding:
+    return Finding(
+        id=f"{CHECK}:lost:{run.last_step}",
+        check=CHECK,
+        severity="warning",
+        step=run.last_step,
+        ranks=tuple(state.header.rank for state in ranks),
+        message=(
+            f"Nothing has been heard from the run for {_duration(now - run.heard_at)}, and it recorded no end. "
+            "Its process was killed, or it can no longer reach the service."
+        ),
+        fix=(
+            "look in the job's log for pre-emption, a time limit or an out-of-memory kill. If it is still "
+            "running, restore its way to the service, and it will catch up."
+        ),
+        evidence={"silent_seconds": now - run.heard_at},
+    )

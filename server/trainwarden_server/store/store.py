@@ -1,0 +1,148 @@
+"""The store: everything that the service knows, in SQL."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, and_, select, update
+
+from trainwarden_core.journal import read_header, read_lines
+from trainwarden_server.store import batches, liveness, migrations, removal
+from trainwarden_server.store.counters import Counters
+from trainwarden_server.store.database import Database
+from trainwarden_server.store.errors import DatabaseUnavailable, MalformedRecords, NotFound, RunDeleted, StoreError
+from trainwarden_server.store.findings import Announce, FindingWriter, update_severity
+from trainwarden_server.store.ingest import Followed, Ingestion, Receipt
+from trainwarden_server.store.liveness import Patience
+from trainwarden_server.store.reader import Reader, find_run
+from trainwarden_server.store.schema import findings, journals, runs
+
+log = logging.getLogger(__name__)
+
+_FOLLOW_RECORDS = 1_000
+_FOLLOW_BYTES = 2 << 20
+_RUNS_A_SWEEP = 200
+
+
+class Store(Reader):
+    """Opening one migrates its database. It starts no thread, and any number of threads may share it."""
+
+    def __init__(self, url: str, *, patience: Patience | None = None, clock: Callable[[], float] = time.time) -> None:
+        super().__init__(Database(url))
+        try:
+            migrations.migrate(self.database)
+        except StoreError:
+            self.database.close()
+            raise
+        self.counters = Counters(self.database)
+        self.announce: Announce | None = None
+        self._patience, self._clock = patience or Patience(), clock
+        self._just_started = True
+
+    def close(self) -> None:
+        with contextlib.suppress(DatabaseUnavailable):
+            self.counters.flush()
+        self.database.close()
+
+    def ingest(self, body: bytes) -> Receipt:
+        """Store the batch of a request, all of it or none. On return it is committed."""
+        try:
+            return self._ingest(batches.read_request(body), None)[0]
+        except DatabaseUnavailable:
+            self.counters.add("database_errors")
+            raise
+        except StoreError as error:
+            self.counters.add("batches_refused")
+            self.counters.add("records_refused", len(error.problems) if isinstance(error, MalformedRecords) else 0)
+            raise
+
+    def _ingest(self, batch: batches.Batch, followed: Followed | None) -> tuple[Receipt, Ingestion]:
+        now = self._clock()
+        with self.database.writing() as connection:
+            ingestion = Ingestion(connection, batch, followed, now=now, patience=self._patience, announce=self.announce)
+            receipt = ingestion.run()
+        self.counters.add("batches_stored")
+        self.counters.add("records_stored", receipt.stored)
+        self.counters.add("records_duplicate", receipt.duplicate)
+        self.counters.add("records_ignored", receipt.ignored)
+        self.counters.add("records_refused", len(ingestion.problems))
+        return receipt, ingestion
+
+    def follow_journal(self, path: Path) -> None:
+        """Store whatever is new in a local journal."""
+        while self.follow_some(path):
+            pass
+
+    def follow_some(self, path: Path) -> bool:
+        """Store a local journal's next batch, and say whether there may be more."""
+        header = read_header(path)
+        if header is None:
+            return False
+        with self.database.reading() as connection:
+            offset = connection.scalar(select(journals.c.followed_bytes).where(journals.c.id == header.journal)) or 0
+        lines, end, more = [], offset, False
+        for line, end in read_lines(path, offset):
+            lines.append(line)
+            if more := len(lines) >= _FOLLOW_RECORDS or end - offset >= _FOLLOW_BYTES:
+                break
+        if not lines:
+            return False
+        followed = Followed(end, None if more else path.stat().st_mtime)
+        try:
+            problems = self._ingest(batches.read_batch(header.journal, lines, live=True), followed)[1].problems
+        except RunDeleted:
+            return False
+        if problems:
+            log.warning("Left out %d malformed records of %s, the first of them: %r", len(problems), path, problems[0])
+        return more
+
+    def acknowledge(self, run_id: str, key: int, reason: str | None) -> None:
+        """Clear a finding's alert until it gets worse or comes back. No reason withdraws the acknowledgement."""
+        values = {"acknowledged_at": None if reason is None else self._clock(), "acknowledged_reason": reason}
+        with self.database.writing() as connection:
+            run = find_run(connection, run_id, lock=True)
+            statement = update(findings).where(findings.c.run == run.key, findings.c.key == key)
+            if not 0 < key < 2**63 or not connection.execute(statement, values).rowcount:
+                raise NotFound(f"Run {run_id} has no such finding.")
+            update_severity(connection, run.key)
+
+    def delete(self, run_id: str) -> None:
+        with self.database.writing() as connection:
+            removal.delete_run(connection, find_run(connection, run_id, lock=True), self._clock())
+
+    def purge_some(self) -> bool:
+        with self.database.writing() as connection:
+            return removal.purge_some(connection)
+
+    def sweep(self, keep: float | None = None) -> None:
+        """Do what time alone brings about: judge silence, expire its warnings, and delete runs older than `keep`."""
+        now = self._clock()
+        with self.database.writing() as connection:
+            since = liveness.note_listening(connection, now, just_started=self._just_started)
+        self._just_started = False
+
+        def writer(connection: Connection, run: Row[Any]) -> FindingWriter:
+            return FindingWriter(connection, run, now, self.announce)
+
+        self._for_each(
+            liveness.silent(now, since),
+            lambda c, run: liveness.judge(c, run, writer(c, run), self._patience, now, fresh=False),
+        )
+        self._for_each(liveness.long_lost(now), lambda c, run: liveness.expire_warning(c, run, writer(c, run)))
+        if keep is not None:
+            expired = and_(runs.c.status.not_in(liveness.LIVE), runs.c.heard_at < now - keep)
+            self._for_each(expired, lambda c, run: removal.delete_run(c, run, now))
+
+    def _for_each(self, condition: ColumnElement[bool], act: Callable[[Connection, Row[Any]], None]) -> None:
+        with self.database.reading() as connection:
+            keys = connection.scalars(select(runs.c.key).where(condition).limit(_RUNS_A_SWEEP)).all()
+        for key in keys:
+            with self.database.writing() as connection:
+                # Asked again under the lock: a batch, or another replica, may have come between.
+                if run := connection.execute(
+                    select(runs).where(runs.c.key == key, condition).with_for_update()
+                ).first():
+                    act(connection, run)
