@@ -27,13 +27,16 @@ def _checked(*command, **options):
     return result.stdout
 
 
-def prometheus_config(folder, service, token, alertmanager=None):
+def prometheus_config(folder, service, token, alertmanager=None, scraped_twice=False):
     config = yaml.safe_load((DASHBOARDS / "prometheus" / "prometheus.yml").read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     config["rule_files"] = [str(DASHBOARDS / "prometheus" / name) for name in config["rule_files"]]
     config["alerting"]["alertmanagers"][0]["static_configs"][0]["targets"] = [alertmanager] if alertmanager else []
     [job] = config["scrape_configs"]
-    job["static_configs"][0]["targets"] = [service.removeprefix("http://")]
+    job["static_configs"] = [
+        {"targets": [service.removeprefix("http://")], "labels": {"instance": replica}}
+        for replica in ("ab" if scraped_twice else "a")
+    ]
     job["authorization"]["credentials_file"] = str(folder / "token")
     (folder / "token").write_text(token)
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
@@ -41,10 +44,10 @@ def prometheus_config(folder, service, token, alertmanager=None):
 
 
 @contextlib.contextmanager
-def prometheus(folder, service, token, alertmanager=None):
+def prometheus(folder, service, token, alertmanager=None, scraped_twice=False):
     """Gives a function from PromQL to its result."""
     program = require_program("prometheus", "prometheus")
-    config = prometheus_config(folder, service, token, alertmanager)
+    config = prometheus_config(folder, service, token, alertmanager, scraped_twice)
     with _serving(program, f"--config.file={config}", f"--storage.tsdb.path={folder / 'tsdb'}") as address:
 
         def query(expression):
