@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trainwarden_core import norms
-from trainwarden_core.folding import fold_names
 from trainwarden_core.journal import read_records
+from trainwarden_core.name_patterns import fold_names
 from trainwarden_core.records import Layout, Parameter
 from trainwarden_core.runs import JournalRun, WholeStep
 from trainwarden_core.wording import counted, figure, flattened, printable, step_range

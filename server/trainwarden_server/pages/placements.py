@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from trainwarden_core.findings import Finding
-from trainwarden_core.folding import fold_names
+from trainwarden_core.name_patterns import fold_names
 from trainwarden_core.records import Parameter
 
 _PLACEMENT_CHECKS = {"dtype-mismatch", "device-mismatch", "placement-drift"}

@@ -8,6 +8,7 @@
   };
   const HATCHED = ["missing", "idle"];
   const THINNEST_MARK = 3; // Pixels, so that one bad column of hundreds is seen.
+  const LETTER_WIDTH = 6.5;
   const cursors = new Map(); // By canvas id. They outlive a redraw.
   const charts = [];
   let data, zoomable, colours, fills;
@@ -80,7 +81,8 @@
       if (Math.max(step, 1) < scales.x.min || step > scales.x.max) continue;
       const x = Math.round(Math.max(scales.x.getPixelForValue(step), chartArea.left));
       ctx.fillStyle = colours[severity];
-      ctx.fillRect(x - 1, chartArea.top - 4, 2, chartArea.height + 4);
+      // Dashed, so that it neither hides a thin column nor looks like one.
+      for (let y = chartArea.top - 4; y < chartArea.bottom - 3; y += 8) ctx.fillRect(x - 1, y, 2, 4);
       const { width } = ctx.measureText(check);
       const left = Math.min(x - 1, chartArea.right - width);
       if (left < freeFrom) continue;
@@ -193,8 +195,8 @@
         type: wide ? "logarithmic" : "linear",
         display: !empty,
         beginAtZero: logarithmic && !wide,
-        ticks: { callback: figure, maxTicksLimit: 6 },
-        afterBuildTicks: (axis) => wide && (axis.ticks = axis.ticks.filter(({ value }) => value.toExponential(3).startsWith("1.000"))),
+        ticks: { callback: figure, maxTicksLimit: 7 },
+        afterBuildTicks: (axis) => wide && (axis.ticks = powersOfTen(axis)),
       },
       findings: data.findings.filter(({ adapter }) => !series.adapter || !adapter || adapter === series.adapter),
       paint(chart) {
@@ -209,6 +211,11 @@
     });
   }
 
+  function powersOfTen({ min, max }) {
+    const [low, high] = [Math.ceil(Math.log10(min)), Math.floor(Math.log10(max))];
+    return Array.from({ length: high - low + 1 }, (_, i) => ({ value: Number(`1e${low + i}`) }));
+  }
+
   function paintNotice({ ctx, chartArea }, text) {
     const [x, y] = [chartArea.left + chartArea.width / 2, chartArea.top + chartArea.height / 2];
     ctx.save();
@@ -220,21 +227,26 @@
     ctx.restore();
   }
 
-  /** A chart with one labelled row for each name, on the same columns as the others of its kind. */
+  /** A chart with one labelled row for each name. All of its kind have the same margin, so their steps line up. */
   function addRowChart(canvas, names, rowHeight, options) {
     canvas.parentElement.style.height = `${names.length * rowHeight + 48}px`;
+    const longest = Math.max(...[...(data.heat?.rows ?? []), ...data.timeline.rows].map((name) => name.length));
+    const room = (chart) => Math.min(longest, 40, Math.floor((chart.width * 0.4) / LETTER_WIDTH));
     const y = {
       type: "category",
       labels: names,
       offset: true,
       grid: { display: false },
-      afterFit: (axis) => (axis.width = Math.min(axis.chart.width * 0.32, 170)),
+      afterFit: (axis) => (axis.width = room(axis.chart) * LETTER_WIDTH + 16),
       ticks: {
-        autoSkipPadding: 0,
+        autoSkip: false,
+        font: { size: clamp(rowHeight - 1, 10, 12) },
         callback(row) {
-          const room = Math.floor(Math.min(this.chart.width * 0.32, 170) / 6.6);
-          const half = Math.floor(room / 2) - 1;
-          return names[row].length > room ? `${names[row].slice(0, half)}…${names[row].slice(-half)}` : names[row];
+          // Where rows are too low for all labels, those of numbered layers give way.
+          if (rowHeight < 11 && /[13579]$/.test(names[row])) return "";
+          const most = room(this.chart);
+          const head = Math.floor(most / 3);
+          return names[row].length > most ? `${names[row].slice(0, head)}…${names[row].slice(head + 1 - most)}` : names[row];
         },
       },
     };
@@ -250,7 +262,7 @@
     if (sorted.length) legend.querySelectorAll("span").forEach((label, end) => (label.textContent = figure(Number((10 ** [low, high][end]).toPrecision(2)))));
     else legend?.remove();
     const statesAt = (row, column) => Object.entries(counts).map(([state, count]) => [state, count[row][column]]).filter(([, count]) => count);
-    addRowChart(canvas, rows, clamp(Math.floor(330 / rows.length), 7, 28), {
+    addRowChart(canvas, rows, clamp(Math.floor(420 / rows.length), 7, 28), {
       paint(chart) {
         const boxes = data.columns.map((_, column) => columnBox(chart, column));
         levels.forEach((cells, row) => {

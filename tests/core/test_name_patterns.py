@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainwarden_core.folding import fold_names
+from trainwarden_core.name_patterns import fold_names
 
 
 def expand(pattern):
