@@ -19,4 +19,8 @@ receivers:
     # slack_configs:
     #   - api_url: https://hooks.slack.com/services/YOUR/WEBHOOK
     #     channel: "#training"
-    #     text: "{{ range .Alerts }}{{ .Annotations.description }} {{ .Annotations.run_url }}\n{{ end }}"
+    #     title: "{{ .Status | toUpper }}: trainwarden"
+    #     # Escaped, or a run named <!channel> would page the room.
+    #     text: |
+    #       {{ range .Alerts }}{{ .Annotations.description | reReplaceAll "<" "&lt;" }} {{ .Annotations.run_url }}
+    #       {{ end }}

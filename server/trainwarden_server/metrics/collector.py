@@ -86,7 +86,7 @@ def _shown_runs(connection: Connection, now: float) -> tuple[Sequence[Row[Any]],
     adapter = func.coalesce(findings.c.adapter, "").label("adapter")
     is_active = ~findings.c.resolved & findings.c.acknowledged_at.is_(None)
     query = select(findings.c.run, findings.c.check, findings.c.severity, adapter).distinct()
-    active = defaultdict(list)
+    active: dict[int, list[Any]] = defaultdict(list)
     for finding in connection.execute(query.where(is_active, findings.c.run.in_(select(runs.c.key).where(is_shown)))):
         active[finding.run].append(finding)
     return shown, active
