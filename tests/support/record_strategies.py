@@ -1,5 +1,7 @@
 """Hypothesis strategies for any record that a journal may hold, and for JSON that it may not."""
 
+import os
+
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
@@ -9,6 +11,8 @@ from trainwarden_core.records import Coverage, End, FindingChange, Group, Heartb
 
 
 def seeded(examples):
+    """The same examples each time. `FUZZ_FACTOR=20 pytest` tries that many times more."""
+    examples *= int(os.environ.get("FUZZ_FACTOR", 1))
     return settings(
         max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
     )

@@ -63,6 +63,8 @@ class Connection:
     def __init__(self, url: str, connect_seconds: float) -> None:
         self.url = url
         self.connect_seconds = connect_seconds
+        self.has_answered = False
+        """Whether the URL and the token are known to be right."""
         self._target = httpx.URL(url + INGEST_PATH)
         self._socket: socket.socket | None = None
         self._aborted = False
@@ -102,6 +104,7 @@ class Connection:
         if response.status_code == 413:
             return Answer(error="too_large", detail=answer.detail or "it is larger than a proxy on the way allows")
         if answer.error in _ABOUT_THE_BATCH or (response.status_code == 200 and answer.stored is not None):
+            self.has_answered = True
             return answer
         raise self._turned_away(response, answer)
 
@@ -154,6 +157,8 @@ class Connection:
         elif response.has_redirect_location:
             place = quoted(response.headers["location"].partition("?")[0].removesuffix(INGEST_PATH))
             said = f"it redirects to {place}; give the final URL"
+        elif status == 400 and not answer.error and self._target.scheme == "http":
+            said += "; if the port speaks TLS, use https://"
         elif status in (404, 405) or response.is_success:
             said = f"no trainwarden service is at this URL: {said} at {INGEST_PATH}; check the port and the path"
         return Undelivered(said, passing=False)

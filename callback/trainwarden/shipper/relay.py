@@ -51,7 +51,6 @@ class Relay:
         self._again = again
         self._seen: set[Path] = set()
         self._failures = 0
-        self._has_answered = False
         self._heard_at = time.monotonic()
 
     def send_once(self) -> list[Outbox]:
@@ -127,7 +126,7 @@ class Relay:
             more = outbox.send_batch()
         except Undelivered as failure:
             # Once it has worked, even a 404 is likelier a redeployment than a wrong URL.
-            if not failure.passing and not self._has_answered:
+            if not failure.passing and not self._connection.has_answered:
                 raise
             self._back_off(failure)
             return False
@@ -150,7 +149,7 @@ class Relay:
     def _worth_waiting(self, failure: Undelivered) -> bool:
         """A service that is known to be there gets time to restart. A URL that may be wrong gets a few quick tries."""
         silent = time.monotonic() - self._heard_at
-        if self._has_answered or failure.retry_after:
+        if self._connection.has_answered or failure.retry_after:
             return silent < OUTAGE_SECONDS
         return silent < _FIRST_CONTACT_SECONDS and self._failures + 1 < _TRIES
 
@@ -163,7 +162,7 @@ class Relay:
     def _note_answer(self) -> None:
         if self._failures >= _TRIES:
             say(f"{self._connection.url} takes records again.")
-        self._failures, self._has_answered, self._heard_at = 0, True, time.monotonic()
+        self._failures, self._heard_at = 0, time.monotonic()
 
     def _give_up(self, outbox: Outbox, error: Exception) -> None:
         self.skipped += not isinstance(error, RunDeleted)

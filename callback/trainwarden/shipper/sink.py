@@ -53,7 +53,7 @@ class Shipper(Sink):
             if header is None:
                 raise JournalError(f"{journal_path} has no header")
             # A connect cannot be interrupted, so it has to time out within the flush.
-            self._connection = Connection(self._url, connect_seconds=FLUSH_SECONDS - 0.5)
+            self._connection = Connection(self._url, connect_seconds=self._flush_seconds())
             self._outbox = Outbox(journal_path, header, self._connection, live=True)
             self._thread.start()
         except (Undelivered, JournalError, OSError, RuntimeError) as error:
@@ -74,7 +74,7 @@ class Shipper(Sink):
     def close(self, end: End, findings: Sequence[Finding]) -> None:
         if os.getpid() != self._pid or self._outbox is None or self._closing.is_set():
             return
-        seconds = FLUSH_SECONDS / 4 if self._url in _kept_us_waiting else FLUSH_SECONDS
+        seconds = self._flush_seconds()
         self._deadline = time.monotonic() + seconds
         self._closing.set()
         self._wake.set()
@@ -85,6 +85,9 @@ class Shipper(Sink):
             self._connection.abort()
         self._thread.join(0.25)
         self._say_what_is_left(self._outbox)
+
+    def _flush_seconds(self) -> float:
+        return FLUSH_SECONDS / 4 if self._url in _kept_us_waiting else FLUSH_SECONDS
 
     def _ship(self) -> None:
         assert self._outbox is not None
@@ -117,6 +120,9 @@ class Shipper(Sink):
                 self._alarming = not failure.passing or time.monotonic() >= quiet_until
                 self._closing.wait(pause_after(failure, failures))
                 continue
+            finally:
+                # Only a first try is hurried. A run that goes on may be on a slow link.
+                self._connection.connect_seconds = FLUSH_SECONDS
             failures, quiet_until = 0, time.monotonic() + OUTAGE_SECONDS
             self._cause, self._alarming = "", False
             if not more:

@@ -17,6 +17,8 @@ MAX_INGEST_BYTES = 64 * MIB
 MAX_OTHER_BYTES = 16 << 10
 MAX_BYTES_IN_FLIGHT = 4 * MAX_INGEST_BYTES
 MAX_RECORDS = 10_000
+MAX_VALUES = 4_000_000
+"""Parsed, `[],` takes twenty times its size, so bytes alone do not bound memory. A tensor is about ten values."""
 MAX_NESTING = 64
 REQUESTS_PER_SECOND = 1_000
 STALLED_UPLOAD_SECONDS = 60.0
@@ -69,7 +71,7 @@ class Bodies:
     @contextlib.asynccontextmanager
     async def read(self, request: Request, limit: int) -> AsyncIterator[bytes]:
         """The decompressed body, which counts as in flight until the block ends."""
-        held = 0
+        held = values = 0
         try:
             pieces = []
             async for piece in _decompressed(request, limit):
@@ -77,7 +79,10 @@ class Bodies:
                 self._in_flight += len(piece)
                 if held > limit:
                     raise _too_large(limit)
-                if piece and self._in_flight > MAX_BYTES_IN_FLIGHT:
+                values += piece.count(b",") + piece.count(b"[") + piece.count(b"{")
+                if values > MAX_VALUES:
+                    raise HTTPException(413, f"The body is over the limit of {MAX_VALUES:,} JSON values.")
+                if self._in_flight > MAX_BYTES_IN_FLIGHT:
                     raise _come_back("The service holds as many uploads as it can.")
                 pieces.append(piece)
             body = b"".join(pieces)

@@ -19,6 +19,7 @@ def aged(folder, days, name="made-up", **header):
 def test_by_default_runs_over_30_days_old_go_with_their_progress(data_dir, capsys):
     old, recent = aged(data_dir, 31, "old"), aged(data_dir, 29)
     progress.save_offset(old.path, URL, old.path.stat().st_size)
+    progress.save_offset(old.path, f"{URL}/typo", 0)
     assert main(["clean", "--dry-run"]) == 0
     assert "Would delete 1 run" in capsys.readouterr().out
     assert old.path.exists()

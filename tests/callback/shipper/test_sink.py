@@ -182,6 +182,7 @@ def test_a_wrong_url_gives_one_warning(service, run, wrong, cause, capsys):
     ("answer", "cause"),
     [
         (200, "no trainwarden service is at this URL"),
+        (400, "if the port speaks TLS, use https://"),
         ((308, {"Location": "https://127.0.0.1/api/v1/ingest"}), "it redirects to https://127.0.0.1;"),
     ],
 )

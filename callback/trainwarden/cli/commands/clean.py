@@ -85,9 +85,10 @@ def _reason_to_keep(headers: dict[Path, Header], *, force: bool) -> str:
     for path, header in headers.items():
         if _may_be_training(path, header):
             return "it has not ended, and was written to in the last minutes."
-        for destination in [] if force else progress.destinations(path):
-            if progress.has_more(path, destination.offset):
-                return f"some of it has not reached {printable(destination.url)}. Sync it, or pass --force."
+        # The service that has the most of it: another may have been a mistyped URL.
+        best = max(progress.destinations(path), key=lambda destination: destination.offset, default=None)
+        if best and not force and progress.has_more(path, best.offset):
+            return f"some of it has not reached {printable(best.url)}. Sync it, or pass --force."
     return ""
 
 
