@@ -1,8 +1,11 @@
+import logging
 import os
 
 import pytest
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", GLOO_SOCKET_IFNAME="lo")
+
+pytest_plugins = ["tests.support.databases"]
 
 
 @pytest.fixture(autouse=True)
@@ -12,3 +15,17 @@ def data_dir(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("TRAINWARDEN_DIR", str(tmp_path / "trainwarden"))
     return tmp_path / "trainwarden"
+
+
+@pytest.fixture(autouse=True)
+def contained_errors():
+    """What the monitor's guards swallowed fails the test, unless the test expected it and cleared this list."""
+    errors = []
+    handler, log = logging.Handler(), logging.getLogger("trainwarden")
+    handler.emit = lambda record: record.exc_info and errors.append(record.exc_info[1])
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+    yield errors
+    log.removeHandler(handler)
+    if errors:
+        raise errors[0]

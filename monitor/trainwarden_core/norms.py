@@ -18,6 +18,8 @@ _FLOAT32_TINY = 1.5e-45
 
 
 def pack(norms: Sequence[float]) -> bytes:
+    if norms and not _FLOAT32_TINY < min(norms) <= max(norms) < _FLOAT32_MAX:
+        norms = [_within_float32(norm) for norm in norms]
     return struct.pack(f"<{len(norms)}f", *norms)
 
 
@@ -25,7 +27,7 @@ def unpack(packed: bytes) -> tuple[float, ...]:
     return struct.unpack(f"<{len(packed) // 4}f", packed)
 
 
-def within_float32(norm: float) -> float:
+def _within_float32(norm: float) -> float:
     """Clamp a finite, non-zero norm so that packing keeps it finite and non-zero."""
     return min(max(norm, _FLOAT32_TINY), _FLOAT32_MAX) if 0 < norm < math.inf else norm
 
@@ -40,7 +42,7 @@ def combine_shards(shards: Sequence[Sequence[float]]) -> list[float]:
     combined = []
     for pieces in zip(*shards, strict=True):
         held = [piece for piece in pieces if not piece < 0]
-        combined.append(within_float32(_total(held)) if held else max(pieces))
+        combined.append(_total(held) if held else max(pieces))
     return combined
 
 

@@ -13,7 +13,7 @@ class Sink:
         """A step was written to the journal."""
 
     def on_finding(self, finding: Finding) -> None:
-        """A finding rose above info, rose again, or resolved. Of a run's ranks, one is told."""
+        """A finding rose above info, rose again, or resolved. Only one rank's notifier is told."""
 
     def close(self, end: End, findings: Sequence[Finding]) -> None:
         """The run ended. Flush within a bound, and leave no thread behind."""

@@ -1,0 +1,1 @@
+"""Probes know torch, PEFT and the trainer. They observe, fill in snapshots, and decide nothing."""

@@ -1,0 +1,94 @@
+"""What each backward pass found and left in `.grad`, seen through a few small witness weights."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from trainwarden.probes.gradients import dense
+from trainwarden.probes.inventory import Entry, Inventory
+from trainwarden.probes.norms import measure_norms
+from trainwarden.probes.probe import Probe, Reader, Subject
+from trainwarden.probes.window import Window
+from trainwarden_core.snapshot import Backward
+
+WITNESSES = 6
+Norms = Callable[[], Mapping[str, float]]
+
+
+def choose_witnesses(inventory: Inventory) -> list[Entry]:
+    """From each stretch of the trainable weights, the smallest; among equals the last, as LoRA's B is never idle."""
+    trainable = [entry for entry in inventory.tracked if entry.slot.parameter.requires_grad and entry.slot.shape]
+    stretch = max(1, math.ceil(len(trainable) / WITNESSES))
+    stretches = (trainable[start : start + stretch] for start in range(0, len(trainable), stretch))
+    return [min(reversed(entries), key=lambda entry: math.prod(entry.slot.shape)) for entries in stretches]
+
+
+@dataclass
+class _Trace:
+    carried: Norms
+    left: Norms = dict
+    served_another: bool = False
+
+
+class AccumulationProbe(Probe):
+    name = "accumulation"
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self.witnesses: list[Entry] = []
+        self.cleared_passes = 0
+        """Backward passes of this step that began with no gradient."""
+        self._traces: list[_Trace] = []
+        self._identities: list[int] = []
+        self._applied: Norms | None = None
+
+    def backward_started(self, window: Window) -> None:
+        gradients = self._gradients()
+        self.cleared_passes += not gradients
+        self._traces.append(_Trace(self._norms(window, gradients)))
+
+    def backward_ended(self, window: Window) -> None:
+        if self._traces:
+            gradients = self._gradients()
+            self._traces[-1].left = self._norms(window, gradients)
+            self._identities = [id(entry.slot.parameter.grad) for entry in self.witnesses]
+
+    def another_stepped(self, window: Window) -> None:
+        if self._traces:
+            self._traces[-1].served_another = True
+
+    def before_update(self, window: Window) -> None:
+        now = [entry.slot.parameter.grad for entry in self.witnesses]
+        replaced = any(grad is not None and id(grad) != was for grad, was in zip(now, self._identities, strict=False))
+        self._applied = None if replaced or not self._traces else self._norms(window, self._gradients())
+
+    def is_cleared(self) -> bool:
+        return not self._gradients()
+
+    def seal(self, window: Window) -> Reader:
+        traces, applied, self._traces, self._applied = self._traces, self._applied, [], None
+        self.cleared_passes = 0
+
+        def read() -> None:
+            window.snapshot.backwards = [
+                Backward(t.carried(), t.left(), served_another=t.served_another) for t in traces
+            ]
+            window.snapshot.applied = applied() if applied else None
+
+        return read
+
+    def _gradients(self) -> dict[str, Tensor]:
+        gradients = self.subject.backend.gradients([entry.slot for entry in self.witnesses])
+        pairs = zip(self.witnesses, gradients, strict=True)
+        found = {
+            entry.name: dense(gradient) for entry, gradient in pairs if gradient is not None and not gradient.is_meta
+        }
+        return {name: gradient for name, gradient in found.items() if gradient.numel()}
+
+    def _norms(self, window: Window, gradients: dict[str, Tensor]) -> Norms:
+        if not gradients:
+            return dict
+        names, read = list(gradients), measure_norms(window, list(gradients.values()))
+        return lambda: dict(zip(names, read(), strict=True))

@@ -1,0 +1,79 @@
+"""A digest of each batch. No token leaves this module."""
+
+import math
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainwarden.probes.probe import Probe, Reader, Subject
+from trainwarden.probes.tensors import is_plain, sample, tensors_in
+from trainwarden.probes.window import Pass, Window
+from trainwarden_core.snapshot import Batch
+
+TENSORS_READ = 4
+WHOLE_UP_TO = 512
+"""Above this many entries, a sample and the sum stand for a tensor."""
+
+
+class _Print(NamedTuple):
+    parts: list[Tensor]
+    same_memory: bool
+    wants_gradient: bool
+
+
+class BatchProbe(Probe):
+    name = "batches"
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._given: list[tuple[int, _Print]] = []
+        self._storages: dict[str, list[weakref.ref[torch.UntypedStorage]]] = {}
+
+    def batch_given(self, window: Window, batch: Any) -> None:
+        self._given.append((window.backwards, self._print(window, "", tensors_in(batch))))
+
+    def pass_started(self, window: Window, forward: Pass, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        if not self.subject.batches_are_given:
+            forward.notes[self] = self._print(window, forward.module, tensors_in((args, kwargs)))
+
+    def _print(self, window: Window, receiver: str, tensors: list[Tensor]) -> _Print:
+        data = [tensor for tensor in tensors if tensor.grad_fn is None and is_plain(tensor)][:TENSORS_READ]
+        parts = []
+        for tensor in data:
+            if tensor.is_complex():
+                continue
+            if tensor.numel() <= WHOLE_UP_TO:
+                parts.append(tensor.detach().flatten().clone())
+            else:
+                parts += [sample(tensor), tensor.detach().sum().reshape(1)]
+        storages = [tensor.untyped_storage() for tensor in data]
+        same = any(earlier() is storage for earlier in self._storages.get(receiver, ()) for storage in storages[:1])
+        self._storages[receiver] = [weakref.ref(storage) for storage in storages[:1]]
+        return _Print([window.fetch(part) for part in parts], same, any(tensor.requires_grad for tensor in data))
+
+    def seal(self, window: Window) -> Reader:
+        prints = self._given or [(p.backward or 0, p.notes[self]) for p in window.passes if self in p.notes]
+        self._given = []
+
+        def read() -> None:
+            snapshot = window.snapshot
+            by_backward: dict[int, list[_Print]] = {}
+            for backward, found in prints:
+                by_backward.setdefault(backward, []).append(found)
+            batches = {}
+            for backward, group in by_backward.items():
+                if values := [tuple(part.tolist()) for found in group for part in found.parts]:
+                    batches[backward] = Batch(hash(tuple(values)), all(f.same_memory or not f.parts for f in group))
+                    if snapshot.non_finite:
+                        snapshot.non_finite_input |= any(math.isnan(value) for part in values for value in part)
+            snapshot.batches = list(batches.values())
+            latest = None
+            for index, backward in enumerate(snapshot.backwards or ()):
+                latest = batches[index].digest if index in batches else latest
+                backward.batch = latest
+                backward.for_input_gradient = any(found.wants_gradient for found in by_backward.get(index, ()))
+
+        return read

@@ -1,0 +1,62 @@
+"""Every private torch call that the probes need. Where one is absent, the probes that need it are left out."""
+
+import gc
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def _find(owner: Any, *path: str) -> Any:
+    for name in path:
+        owner = getattr(owner, name, None)
+    return owner
+
+
+class Internals:
+    def __init__(self) -> None:
+        self.graph_task_id: Callable[[], int] | None = _find(torch._C, "_current_graph_task_id")
+        self.sequence_nr: Callable[[], int] | None = _find(torch.autograd, "_get_sequence_nr")
+        self.current_node: Callable[[], Any] | None = _find(torch._C, "_current_autograd_node")
+        self.queue_callback = _find(torch.autograd.Variable, "_execution_engine", "queue_callback")
+        self._dispatch_modes: Callable[[], int] = _find(torch._C, "_len_torch_dispatch_stack") or int
+        self._transforming: Callable[[], bool] = _find(torch._C, "_are_functorch_transforms_active") or bool
+
+    def missing(self) -> dict[str, str]:
+        """The probes that cannot run on this torch, and why."""
+        needs = {
+            "recompute": (self.graph_task_id, self.sequence_nr, self.current_node),
+            "graph": (self.sequence_nr,),
+            "accumulation": (self.queue_callback,),
+        }
+        reason = f"torch {torch.__version__} lacks a private call that it needs"
+        return {probe: reason for probe, calls in needs.items() if None in calls}
+
+    def in_backward(self) -> bool:
+        return self.graph_task_id is not None and self.graph_task_id() != -1
+
+    def is_tracing(self) -> bool:
+        """Whether what runs now is being recorded or transformed, and would take our operations with it."""
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        return bool(self._transforming() or torch.jit.is_tracing() or capturing)  # type: ignore[attr-defined]
+
+    def counts_operations(self) -> bool:
+        """Selective checkpointing replays operations by their order, so one of ours would put it out of step."""
+        return self._dispatch_modes() > 0
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has made a graph in this process, in which case a silent hook proves nothing."""
+    counters = _find(sys.modules.get("torch._dynamo.utils"), "counters") or {}
+    return bool(counters.get("stats", {}).get("unique_graphs"))
+
+
+def live_instances(base: type[T]) -> list[T]:
+    """Every object of a class that the process holds. It walks the whole heap, so it is for once a run."""
+    classes = [base]
+    for known in classes:
+        classes.extend(known.__subclasses__())
+    return [found for found in gc.get_referrers(*classes) if type(found) in classes]

@@ -1,0 +1,89 @@
+"""Whether dropout was on in each training pass, and whether a pass between steps met other dtypes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainwarden.probes.probe import Probe, Subject
+from trainwarden.probes.tensors import dtype_name
+from trainwarden.probes.window import Pass, Window
+from trainwarden_core.model import Model
+
+
+def has_dropout(module: nn.Module) -> bool:
+    """A dropout layer, or a module that applies a rate of its own, such as attention or stochastic depth."""
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.p > 0
+    return any(isinstance(rate, float) and 0 < rate < 1 and "drop" in name for name, rate in vars(module).items())
+
+
+def is_within(name: str, ancestor: str) -> bool:
+    return not ancestor or name == ancestor or name.startswith(f"{ancestor}.")
+
+
+def lineage(name: str) -> list[str]:
+    """The name, then each of its ancestors up to the root's, which is empty."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+
+class ModeProbe(Probe):
+    name = "modes"
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._version = -1
+        self._dropout: list[tuple[nn.Module, str, str]] = []
+        self._training: tuple[Model | None, set[str]] = (None, set())
+        self._cast: tuple[str, torch.dtype] | None = None
+        self._has_stepped = False
+
+    def pass_started(self, window: Window, forward: Pass, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        if self._version != self.subject.inventory.version:
+            self._find_dropout()
+        forward.notes[self] = {(name, region) for module, name, region in self._dropout if not module.training}
+
+    def other_pass_started(self, window: Window, name: str, module: nn.Module) -> None:
+        inventory = self.subject.inventory
+        if self._has_stepped and inventory.tracked and not self.subject.backend.setup.sharded:
+            entry = inventory.tracked[0]
+            dtype = entry.slot.parameter.dtype
+            usual = getattr(torch, inventory.model.weights[entry.name].dtype)
+            if dtype != usual and dtype.itemsize <= usual.itemsize:
+                self._cast = entry.name, dtype
+
+    def seal(self, window: Window) -> None:
+        snapshot = window.snapshot
+        if self._cast and snapshot.model.weights[self._cast[0]].dtype != dtype_name(self._cast[1]):
+            snapshot.passing_cast = self._cast[0], dtype_name(self._cast[1])
+        self._cast, self._has_stepped = None, True
+        passes = [forward for forward in window.passes if self in forward.notes]
+        if not passes:
+            return
+        snapshot.idle_dropout = [
+            name
+            for name, region in set().union(*(forward.notes[self] for forward in passes))
+            if region in self._trainable_regions(window)
+            and (ran := [forward for forward in passes if is_within(name, forward.module)])
+            and all((name, region) in forward.notes[self] for forward in ran)
+        ]
+
+    def _trainable_regions(self, window: Window) -> set[str]:
+        model, holdings = window.snapshot.model, window.snapshot.holdings
+        if self._training[0] is not model:
+            names = model.trainable.intersection(holdings.group_of) if holdings else model.trainable
+            self._training = model, {region for name in names for region in lineage(name)}
+        return self._training[1]
+
+    def _find_dropout(self) -> None:
+        """Each dropout's region is the nearest module around it that has parameters."""
+        inventory = self.subject.inventory
+        self._version = inventory.version
+        with_weights = {region for entry in inventory.entries for region in lineage(entry.name)}
+        self._dropout = [
+            (module, name, next((region for region in lineage(name) if region in with_weights), ""))
+            for module, name in inventory.modules.items()
+            if has_dropout(module)
+        ]

@@ -1,0 +1,22 @@
+"""A parameter's name through wrappers and saves."""
+
+from collections.abc import Collection
+
+WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+_PEFT_PARTS = frozenset({"base_layer", "original_module", "modules_to_save", "token_adapter"})
+
+
+def child_name(parent: str, child: str) -> str:
+    if child in WRAPPERS:
+        return parent
+    return f"{parent}.{child}" if parent else child
+
+
+def saved_form(name: str, adapters: Collection[str] = ()) -> str:
+    """What a live name and its key in a checkpoint share, whether PEFT or transformers saved it."""
+    parts = [
+        part for part in name.split(".") if part not in WRAPPERS and part not in _PEFT_PARTS and part not in adapters
+    ]
+    while parts[0] == "base_model" and len(parts) > 2:
+        del parts[: 2 if parts[1] == "model" else 1]
+    return ".".join(parts)

@@ -1,0 +1,93 @@
+"""Compares this rank with the next through the rendezvous store, a step or two after the fact."""
+
+from collections import deque
+from collections.abc import Callable
+
+import msgspec
+
+from trainwarden.probes.probe import Probe, Reader, Subject
+from trainwarden.probes.weights import Samples, fetch_weights
+from trainwarden.probes.window import Window
+from trainwarden_core.snapshot import PeerStep, Snapshot
+
+FIRST_STEPS = 10
+INTERVAL = 100
+"""Every rank must pick the same steps, so these go by number and not by cost: two in a row of every hundred."""
+TENSORS, ENTRIES = 256, 16
+TOLERANCE = 1e-5
+UNANSWERED = 32
+ALIVE_FOR = 3
+"""Steps for which another rank's gradient speaks for a group; ranks may be one or two apart."""
+
+
+class _Message(msgspec.Struct):
+    batches: list[int]
+    weights: dict[str, list[float]]
+
+
+class ReplicaProbe(Probe):
+    name = "ranks"
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._steps = 0
+        self._waiting: deque[tuple[int, _Message]] = deque()
+
+    def start(self, window: Window) -> None:
+        if self.subject.peers.world_size > 1:
+            fetched = self._fetch(window)
+            window.later(lambda: self._publish(0, window.snapshot, fetched()))
+
+    def seal(self, window: Window) -> Reader | None:
+        if self.subject.peers.world_size == 1 or not window.stepping:
+            return None
+        self._steps += 1
+        snapshot = window.snapshot
+        is_due = self._steps <= FIRST_STEPS or self._steps % INTERVAL < 2
+        fetched = self._fetch(window) if is_due and len(self._waiting) < UNANSWERED else None
+
+        def read() -> None:
+            if fetched:
+                self._publish(snapshot.step, snapshot, fetched())
+            snapshot.peers = self._collect()
+            if snapshot.setup.sharded:
+                self._share_signs_of_life(snapshot)
+
+        return read
+
+    def _fetch(self, window: Window) -> Callable[[], Samples]:
+        tracked = [] if "replicas" in self.subject.hidden else self.subject.inventory.tracked
+        return fetch_weights(window, self.subject, tracked[:: 1 + 2 * (len(tracked) // (2 * TENSORS))])
+
+    def _publish(self, step: int, snapshot: Snapshot, samples: Samples) -> None:
+        weights = dict(zip(samples.names, samples.rows[:, :ENTRIES].tolist(), strict=True))
+        message = _Message([batch.digest for batch in snapshot.batches], weights)
+        self.subject.peers.put(f"step/{step}/{self.subject.peers.rank}", msgspec.msgpack.encode(message))
+        self._waiting.append((step, message))
+
+    def _collect(self) -> list[PeerStep]:
+        peers, compared = self.subject.peers, []
+        other = (peers.rank + 1) % peers.world_size
+        while self._waiting and (data := peers.take(f"step/{self._waiting[0][0]}/{other}")) is not None:
+            step, mine = self._waiting.popleft()
+            theirs = msgspec.msgpack.decode(data, type=_Message)
+            shared = [name for name in mine.weights if name in theirs.weights]
+            differing = tuple(name for name in shared if _differ(mine.weights[name], theirs.weights[name]))
+            same_batches = mine.batches == theirs.batches if mine.batches else None
+            compared.append(PeerStep(other, step, same_batches, differing if shared else None))
+        return compared
+
+    def _share_signs_of_life(self, snapshot: Snapshot) -> None:
+        """A shard may rightly be all zero. A group is dead only if it is on every rank."""
+        peers, alive = self.subject.peers, set()
+        for name, group in snapshot.groups.items():
+            if group.grad_norm:
+                peers.put(f"alive/{name}", str(snapshot.step).encode())
+            elif group.trainable and (last := peers.peek(f"alive/{name}")) and snapshot.step - int(last) < ALIVE_FOR:
+                alive.add(name)
+        snapshot.alive_elsewhere = frozenset(alive)
+
+
+def _differ(mine: list[float], theirs: list[float]) -> bool:
+    allowed = TOLERANCE * max(map(abs, mine))
+    return any(abs(one - other) > allowed for one, other in zip(mine, theirs, strict=True))

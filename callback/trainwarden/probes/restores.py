@@ -1,0 +1,60 @@
+"""Whether weights that were loaded reached the model."""
+
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trainwarden.probes.checkpoints import stored_tensors, weight_files
+from trainwarden.probes.inventory import Entry
+from trainwarden.probes.names import saved_form
+from trainwarden.probes.probe import Probe
+from trainwarden.probes.tensors import is_plain_float, sample
+from trainwarden.probes.window import Window
+from trainwarden_core.snapshot import Restore
+
+VALUES_COMPARED = 64
+
+
+class RestoreProbe(Probe):
+    name = "restores"
+
+    def start(self, window: Window) -> None:
+        if (path := self.subject.resumed_from) is None:
+            return
+        try:
+            window.snapshot.restore = self._compare(path)
+        except (OSError, ValueError) as error:
+            self.subject.hidden[self.name] = str(error)
+
+    def _compare(self, path: Path) -> Restore:
+        inventory = self.subject.inventory
+        by_form: dict[str, list[Entry]] = {}
+        for entry in inventory.entries:
+            if is_plain_float(entry.slot.parameter):
+                for name in (entry.name, *entry.aliases):
+                    by_form.setdefault(saved_form(name, inventory.configs), []).append(entry)
+        stored = [each for each in stored_tensors(path, weight_files(path)) if is_plain_float(each.tensor)]
+        pairs = [
+            (each, by_form.get(saved_form(each.key.removeprefix("module."), inventory.configs), [])) for each in stored
+        ]
+        if not any(entries for _, entries in pairs):
+            # No name matches, which is innocent only if the values are there under other names.
+            pairs = [(each, inventory.tracked) for each in stored]
+        pairs = [
+            (each, alike)
+            for each, entries in pairs
+            if (alike := [e for e in entries if e.slot.shape == each.tensor.shape])
+        ]
+        pairs = pairs[:: math.ceil(len(pairs) / VALUES_COMPARED) or 1]
+        differing = [alike for each, alike in pairs if not any(_holds(entry, each.tensor) for entry in alike)]
+        return Restore(str(path), len(pairs), tuple(alike[-1].name for alike in differing))
+
+
+def _holds(entry: Entry, saved: Tensor) -> bool:
+    live = entry.slot.parameter
+    if not is_plain_float(live):
+        return True
+    coarser = max(live.dtype, saved.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+    return sample(live).cpu().to(coarser).allclose(sample(saved).to(coarser), rtol=1e-5, atol=0, equal_nan=True)

@@ -1,0 +1,73 @@
+"""Small reads of large tensors that draw no random number, join no graph and wait for no device."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SAMPLE_SIZE = 128
+LOW_PRECISION = (torch.bfloat16, torch.float16)
+_FLOATS = frozenset({torch.float32, torch.float64, *LOW_PRECISION})
+_MOST_TENSORS = 64
+
+
+def is_plain(value: Any) -> bool:
+    """A dense tensor with values, of no subclass whose operations could communicate or dequantize."""
+    return (
+        type(value) in (Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested)
+        and value.numel() > 0
+    )
+
+
+def is_plain_float(value: Any) -> bool:
+    return is_plain(value) and value.dtype in _FLOATS
+
+
+@functools.lru_cache(maxsize=512)
+def _positions(size: int, device: torch.device) -> Tensor:
+    # A stride near the golden ratio and coprime with the size meets every row and column evenly.
+    stride = int(size * 0.618034) | 1
+    while math.gcd(stride, size) != 1:
+        stride += 2
+    with torch.inference_mode(False):
+        return torch.arange(SAMPLE_SIZE, device=device) * stride % size
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """A copy of the same entries each time. A small tensor's entries repeat."""
+    return tensor.detach().take(_positions(tensor.numel(), tensor.device))
+
+
+def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
+    """The first tensors of a batch or an output, also from a plain object's attributes."""
+    if isinstance(value, Tensor):
+        return [value]
+    if not isinstance(value, Mapping | list | tuple):
+        value = getattr(value, "__dict__", ())
+    return [tensor for tensor, _ in zip(_nested(value, depth), range(_MOST_TENSORS), strict=False)]
+
+
+def _nested(value: Any, depth: int) -> Iterator[Tensor]:
+    items = list(value.values()) if isinstance(value, Mapping) else value
+    for item in items[:_MOST_TENSORS]:
+        if isinstance(item, Tensor):
+            yield item
+        elif depth and isinstance(item, Mapping | list | tuple):
+            yield from _nested(item, depth - 1)
+
+
+def by_placement(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """Positions grouped by device and dtype, which is what torch's batched operations need."""
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    for position, tensor in enumerate(tensors):
+        groups.setdefault((tensor.device, tensor.dtype), []).append(position)
+    return list(groups.values())
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

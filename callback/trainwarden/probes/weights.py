@@ -1,0 +1,184 @@
+"""In audited steps: a sample of every weight before and after the update."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainwarden.probes.inventory import Entry
+from trainwarden.probes.optimizers import innermost
+from trainwarden.probes.probe import Probe, Reader, Subject
+from trainwarden.probes.tensors import LOW_PRECISION, is_plain_float
+from trainwarden.probes.window import Window
+from trainwarden_core.snapshot import Movement, Rounding
+
+ROUNDING = {"bfloat16": 2**-5, "float16": 2**-8}
+FLOAT32_ROUNDING = 1e-4
+"""How far, relative to its largest entry, merging and unmerging may leave a weight from where it was."""
+REACH = 3
+"""Adam's step can be a few times its learning rate."""
+
+
+class Samples:
+    """A row of entries for each named tensor, on the host."""
+
+    def __init__(self, names: Sequence[str], rows: Tensor) -> None:
+        self.names, self.rows = names, rows
+        self._row_of = {name: row for row, name in enumerate(names)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._row_of
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.rows[self._row_of[name]]
+
+    def select(self, names: Sequence[str]) -> Tensor:
+        return self.rows[[self._row_of[name] for name in names]]
+
+    def overwritten(self, newer: "Samples") -> "Samples":
+        rows, shared = self.rows.clone(), [name for name in newer.names if name in self]
+        rows[[self._row_of[name] for name in shared]] = newer.select(shared)
+        return Samples(self.names, rows)
+
+
+def named(names: Sequence[str], mask: Tensor) -> frozenset[str]:
+    return frozenset([name for name, chosen in zip(names, mask.tolist(), strict=True) if chosen])
+
+
+def differs(first: Tensor, second: Tensor) -> Tensor:
+    """Bit for bit, so that a NaN equals itself."""
+    return first.view(torch.int32) != second.view(torch.int32)
+
+
+def fetch_named(window: Window, tensors: Iterable[tuple[str, Tensor | None]]) -> Callable[[], Samples]:
+    usable = {name: tensor for name, tensor in tensors if tensor is not None and is_plain_float(tensor)}
+    names, read = list(usable), window.fetch_samples(list(usable.values()))
+    return lambda: Samples(names, read())
+
+
+def fetch_weights(window: Window, subject: Subject, entries: Iterable[Entry]) -> Callable[[], Samples]:
+    return fetch_named(window, ((entry.name, subject.backend.values(entry.slot)) for entry in entries))
+
+
+class _Stride(NamedTuple):
+    """How far one update can take an entry."""
+
+    rate: float
+    follows_gradient: bool
+    epsilon: float
+
+
+class WeightProbe(Probe):
+    name = "weights"
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._last: Samples | None = None
+        self._first: Callable[[], Samples] | None = None
+        self._before: tuple[Callable[[], Samples], Callable[[], Samples], dict[str, _Stride]] | None = None
+
+    def start(self, window: Window) -> None:
+        fetched = fetch_weights(window, self.subject, self.subject.inventory.tracked)
+
+        def read() -> None:
+            samples = fetched()
+            window.snapshot.movement = Movement(non_finite=named(samples.names, ~samples.rows.isfinite().all(1)))
+
+        window.later(read)
+
+    def gradients_ready(self, window: Window) -> None:
+        # Not at the start: until its first backward pass, a script may still load, cast and move its model.
+        if self._last is None and self._first is None:
+            self._first = fetch_weights(window, self.subject, self.subject.inventory.entries)
+
+    def before_update(self, window: Window) -> None:
+        if window.audited:
+            inventory = self.subject.inventory
+            gradients = self.subject.backend.gradients(inventory.tracked_slots)
+            self._before = (
+                fetch_weights(window, self.subject, inventory.entries),
+                fetch_named(window, zip(inventory.model.tracked, gradients, strict=True)),
+                self._strides(),
+            )
+
+    def seal(self, window: Window) -> Reader | None:
+        if self._before is None and window.backwards and not window.stepping:
+            self.before_update(window)
+        if self._before is None:
+            return None
+        (read_before, read_gradients, strides), first, self._before, self._first = self._before, self._first, None, None
+        snapshot = window.snapshot
+        held = {*snapshot.model.tracked, *(snapshot.holdings.group_of if snapshot.holdings else ())}
+        read_after = fetch_weights(window, self.subject, [e for e in self.subject.inventory.entries if e.name in held])
+
+        def read() -> None:
+            before, after, gradients = read_before(), read_after(), read_gradients()
+            last = self._last or (first() if first else before)
+            both = [name for name in after.names if name in before]
+            snapshot.movement = movement = Movement(
+                zero=named(before.names, ~before.rows.any(1)),
+                non_finite=named(after.names, ~after.rows.isfinite().all(1)),
+                in_update=named(both, differs(before.select(both), after.select(both)).any(1)),
+                entries_with_gradient=int(gradients.rows.count_nonzero()),
+                rounding=_rounding(before, after, gradients, strides),
+            )
+            known = [name for name in before.names if name in last]
+            then, now = last.select(known), before.select(known)
+            movement.elsewhere = named(known, differs(then, now).any(1))
+            if movement.elsewhere:
+                weights = snapshot.model.weights
+                allowed = torch.tensor(
+                    [ROUNDING.get(weights[name].dtype, FLOAT32_ROUNDING) for name in known], device="cpu"
+                )
+                movement.beyond_rounding = named(known, (then - now).abs().amax(1) > allowed * then.abs().amax(1))
+                movement.restarted = movement.elsewhere & movement.zero
+            self._last = before.overwritten(after)
+
+        return read
+
+    def _strides(self) -> dict[str, _Stride]:
+        """For the low-precision weights whose optimizer's steps can be foreseen."""
+        low = {
+            id(e.slot.parameter): e for e in self.subject.inventory.tracked if e.slot.parameter.dtype in LOW_PRECISION
+        }
+        strides = {}
+        for optimizer in self.subject.optimizers if low else ():
+            for group in optimizer.param_groups:
+                if (stride := _group_stride(optimizer, group)) is None:
+                    continue
+                for parameter in group["params"]:
+                    if entry := low.get(id(parameter)):
+                        strides[entry.name] = _Stride(*stride, torch.finfo(parameter.dtype).eps)
+        return strides
+
+
+def _group_stride(optimizer: Any, group: dict[str, Any]) -> tuple[float, bool] | None:
+    rate, initial = group.get("lr"), group.get("max_lr", group.get("initial_lr"))
+    if not isinstance(rate, float) or not rate:
+        return None
+    peak = max(rate, initial) if isinstance(initial, float) else rate
+    # Others may round stochastically, which at a small part of the peak rate would not show in time.
+    if 2 * rate < peak and not type(innermost(optimizer)).__module__.startswith("torch.optim"):
+        return None
+    if "betas" in group or "eps" in group:
+        return peak, False
+    return peak / max(1 - group.get("momentum", 0), 0.01), True
+
+
+def _rounding(before: Samples, after: Samples, gradients: Samples, strides: dict[str, _Stride]) -> dict[str, Rounding]:
+    names = [name for name in strides if name in before and name in after and name in gradients]
+    if not names:
+        return {}
+    old, gradient = before.select(names), gradients.select(names)
+    rate, follows, epsilon = torch.tensor([strides[name] for name in names], dtype=torch.float32, device="cpu").T[
+        ..., None
+    ]
+    step = rate * torch.where(follows > 0, gradient.abs(), 1)
+    # Half the gap to the next value toward zero, which at a power of two is the nearer one.
+    half_gap = torch.exp2((old.abs() * (1 - epsilon / 2)).clamp_min(math.ulp(1.0)).log2().floor()) * epsilon / 2
+    live, moved = gradient != 0, differs(old, after.select(names))
+    far = live & (REACH * step < half_gap)
+    counts = torch.stack([live, live & ~moved & (step < half_gap), far, far & moved]).sum(2).T.tolist()
+    return {name: Rounding(*row) for name, row in zip(names, counts, strict=True) if row[0]}

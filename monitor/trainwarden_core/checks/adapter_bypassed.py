@@ -1,0 +1,89 @@
+"""A trainable adapter takes part in the forward pass.
+
+**Why.** An adapter that the forward pass goes around gets no gradient, while a head or the other adapters keep the
+loss falling.
+
+**How it breaks.** The adapter is left merged or disabled after an evaluation. Its parent reads the layer's `.weight`
+and never calls it, as `nn.MultiheadAttention` does with `out_proj`. It sits on a part that the data never uses.
+
+**What is left in peace.** Fused kernels that read the adapter's own weights, since a gradient proves a part in the
+pass; and layers on branches or experts that a batch does not use.
+
+**Fix.** Unmerge or enable the adapter before training goes on. Target the parent module, or leave that layer out.
+"""
+
+from dataclasses import dataclass, field
+
+from trainwarden_core.checking import Problem, Streak, Verdict, check
+from trainwarden_core.phrasing import adapters, listed
+from trainwarden_core.snapshot import Snapshot
+from trainwarden_core.wording import counted
+
+STEPS_SWITCHED_OFF = 2
+STEPS_NEVER_CALLED = 3
+
+
+@dataclass
+class Memory:
+    switched_off: Streak = field(default_factory=Streak)
+    never_called: Streak = field(default_factory=Streak)
+    standing: Problem | None = None
+
+
+@check(Memory, needs=("gradients", "adapters"))
+def judge(now: Snapshot, memory: Memory) -> Verdict:
+    if now.norms is None:
+        return None
+    off = now.adapters.merged | now.adapters.disabled
+    names = frozenset().union(*(now.model.adapters.get(name, ()) for name in off))
+    # Disabling also freezes, so what counts is that an optimizer holds it and it has been trainable.
+    names = names.intersection(now.model.tracked) & now.stepping - now.learning if names else names
+    if memory.switched_off.count(names) >= STEPS_SWITCHED_OFF or (names and now.setup.needs_every_gradient):
+        return [_switched_off(now, names)]
+    if not (memory.standing and now.silent.issuperset(memory.standing.parameters)):
+        memory.standing = _gone_around(now, memory) if now.silent and now.calls else None
+    return [memory.standing] if memory.standing else []
+
+
+def _switched_off(now: Snapshot, names: frozenset[str]) -> Problem:
+    if now.adapters.merged:
+        state = f"{adapters(now.adapters.merged)} is merged into the base weights"
+        fix = "call model.unmerge_adapter() before training goes on, or merge a copy of the model."
+    else:
+        state = f"{adapters(now.adapters.disabled)} is disabled"
+        fix = "call enable_adapter_layers() (enable_adapters() on a transformers model), or leave the disable_adapter() block."
+    message = f"The {state}, so the forward pass skips it and its {counted(len(names), 'tensor')} get no gradient."
+    return Problem(message, fix, "critical", names)
+
+
+def _gone_around(now: Snapshot, memory: Memory) -> Problem | None:
+    calls, weights = now.calls, now.model.weights
+    if calls is None or not calls.complete or not calls.called:
+        return None
+    uncalled = frozenset(name for name in now.silent & now.stepping if weights[name].layer not in calls.called)
+    if names := [name for name in uncalled if weights[name].layer in calls.read_not_called]:
+        return Problem(
+            f"{listed(weights[name].layer for name in names)} is never called: other code reads the base weight "
+            f"directly, so {counted(len(names), 'adapter tensor')} there get no gradient.",
+            "adapt the parent module as a whole (PEFT supports nn.MultiheadAttention), turn off the fused path that "
+            "reads the weight, or leave this layer out of target_modules.",
+            "critical",
+            names,
+        )
+    unused = [
+        name
+        for name, members in now.model.adapters.items()
+        if name in now.adapters.active - now.alive_elsewhere
+        and members & now.due
+        and members & now.due <= uncalled & now.never_learned
+    ]
+    if memory.never_called.count(unused) < STEPS_NEVER_CALLED:
+        return None
+    names = [name for adapter in unused for name in now.model.adapters[adapter] & uncalled]
+    return Problem(
+        f"No layer of the {adapters(unused)} has run so far, so it gets no gradient. It sits on "
+        f"{listed(weights[name].layer for name in names)}.",
+        "target modules that this data passes through, and train the model that carries the adapter, not a copy.",
+        "critical",
+        names,
+    )
