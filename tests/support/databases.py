@@ -30,6 +30,7 @@ class Postgres:
             self._as_owner["user"] = "nobody"
         self._numbers = itertools.count()
         self.port = free_port()
+        self.url = f"postgresql://test@127.0.0.1:{self.port}/postgres"
         initdb = [self._programs / "initdb", "-D", "data", "-U", "test", "-A", "trust", "-E", "UTF8", "--no-locale"]
         subprocess.run([*initdb, "--no-sync"], check=True, capture_output=True, **self._as_owner)
         self.process = None
@@ -42,9 +43,6 @@ class Postgres:
         self.stop()
         shutil.rmtree(self._folder)
 
-    def url(self, database="postgres"):
-        return f"postgresql://test@127.0.0.1:{self.port}/{database}"
-
     def start(self):
         command = [self._programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
         with (self._folder / "log").open("ab") as log:
@@ -53,7 +51,7 @@ class Postgres:
 
     def _answers(self):
         assert self.process.poll() is None, (self._folder / "log").read_text()
-        with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self.url()):
+        with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self.url):
             return True
         return False
 
@@ -63,10 +61,11 @@ class Postgres:
         self.process.wait()
 
     def new_database(self):
+        """The URL of an empty schema, which is as good as a database and takes a sixth of the files."""
         name = f"test_{next(self._numbers)}"
-        with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self.url(name)
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            connection.execute(f"CREATE SCHEMA {name}")
+        return f"{self.url}?options=-csearch_path%3D{name}"
 
 
 @pytest.fixture(scope="session")

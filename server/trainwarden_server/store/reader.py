@@ -127,7 +127,7 @@ class Reader:
             return _stored_findings(connection.execute(query).all())
 
     def open_findings(self, run_ids: Collection[str]) -> dict[str, list[StoredFinding]]:
-        query = _FINDINGS.join(runs, runs.c.key == findings.c.run).add_columns(runs.c.id)
+        query = _FINDINGS.join_from(findings, runs).add_columns(runs.c.id)
         rows: dict[str, list[Row[Any]]] = {run_id: [] for run_id in run_ids}
         with self.database.reading() as connection:
             for row in connection.execute(query.where(runs.c.id.in_(list(rows)), ~findings.c.resolved)):

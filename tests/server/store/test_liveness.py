@@ -1,0 +1,184 @@
+"""`run-stalled`, and all that only looks like it."""
+
+import pytest
+
+from trainwarden_server.store import Store
+
+STALLED, LOST = ("run-stalled", "critical"), ("run-stalled", "warning")
+
+
+@pytest.fixture
+def wait(store, clock):
+    """Lets minutes pass while the service sweeps and these processes send heartbeats."""
+
+    def wait(minutes, *beating, phase="training", through=store):
+        for _ in range(round(minutes * 4)):
+            clock.now += 15
+            for process in beating:
+                process.beat(phase).send()
+            through.sweep()
+
+    return wait
+
+
+@pytest.fixture
+def train(start, store, clock):
+    """Starts a process that has sent three steps."""
+
+    def train(seconds_a_step=2, **header):
+        process = start(**header)
+        for _ in range(3):
+            clock.now += seconds_a_step
+            process.step()
+        process.send()
+        store.sweep()
+        return process
+
+    return train
+
+
+def status(store):
+    return store.run("run").status
+
+
+@pytest.mark.parametrize("skew", [0, -86_400])
+def test_heartbeats_without_steps_are_a_critical_hang_until_a_step_comes(store, train, wait, news, skew):
+    process = train(skew=skew)
+    wait(4.75, process)
+    assert (status(store), news) == ("running", [])
+
+    wait(1, process)
+    [finding] = store.findings("run")
+    assert (status(store), store.run("run").severity, finding.step) == ("stalled", "critical", 3)
+    assert "no step for 5 minutes, where a step took 2 s" in finding.message
+
+    process.step().send()
+    assert (status(store), news) == ("running", [(*STALLED, False), (*STALLED, True)])
+
+
+def test_a_slow_run_is_judged_by_its_own_pace(store, train, wait):
+    process = train(seconds_a_step=60)
+    wait(9, process)
+    assert status(store) == "running"
+    wait(2, process)
+    assert status(store) == "stalled"
+
+
+def test_a_first_step_may_take_long(store, start, wait):
+    process = start()
+    wait(10, process)
+    assert status(store) == "running"
+
+
+@pytest.mark.parametrize("phase", ["evaluating", "saving"])
+def test_a_long_evaluation_or_save_is_no_stall_even_for_the_ranks_that_wait(store, train, wait, news, phase):
+    first, waiting = train(world_size=2), train(rank=1, world_size=2)
+    for _ in range(28):
+        wait(0.25, first, phase=phase)
+        waiting.beat().send()
+    wait(1, first)
+    assert (status(store), news) == ("running", [])
+
+
+@pytest.mark.parametrize("outcome", ["failed", "stopped", "finished"])
+def test_a_crash_a_ctrl_c_or_an_end_is_no_stall(store, train, wait, news, outcome):
+    train().end(outcome, "why").send()
+    wait(6)
+    assert (status(store), store.run("run").reason, news) == (outcome, "why", [])
+
+
+def test_a_suspended_process_is_no_hang(store, train, wait, clock, news):
+    process = train()
+    clock.now += 8 * 3_600
+    store.sweep()
+    wait(1, process)
+    assert (status(store), news) == ("running", [])
+
+
+def test_silence_is_lost_with_a_warning_that_expires(store, train, wait, clock, news):
+    train()
+    wait(1.75)
+    assert status(store) == "running"
+    wait(0.5)
+    assert (status(store), news) == ("lost", [(*LOST, False)])
+
+    clock.now += 3_500
+    store.sweep()
+    assert store.run("run").severity == "warning"
+    wait(2)
+    assert (status(store), store.run("run").severity) == ("lost", None)
+    assert store.findings("run")[0].evidence["expired"]
+
+
+def test_a_lost_run_that_is_heard_again_or_resumed_is_running(store, train, wait, news):
+    process = train()
+    wait(3)
+    process.step().send()
+    assert status(store) == "running"
+    wait(3)
+    train(attempt=2, resumed_from=2)
+    assert (status(store), news) == ("running", [(*LOST, False), (*LOST, True)] * 2)
+
+
+def test_a_hang_that_is_killed_becomes_lost(store, train, wait):
+    wait(6, train())
+    wait(3)
+    assert status(store) == "lost"
+    assert [(f.severity, f.resolved_step) for f in store.findings("run")] == [("warning", None), ("critical", 3)]
+
+
+@pytest.mark.parametrize("restarted", [True, False], ids=["restart", "database outage"])
+def test_silence_counts_only_while_the_service_listens(database_url, store, train, wait, clock, restarted):
+    process = train()
+    train(run="killed-meanwhile")
+    for _ in range(80):
+        clock.now += 15
+        process.step()
+    back = Store(database_url, clock=clock) if restarted else store
+
+    wait(1, through=back)
+    assert [run.status for run in store.runs()] == ["running", "running"]
+    process.send()
+    wait(1.5, process, through=back)
+
+    assert {run.id: run.severity for run in store.runs()} == {"run": None, "killed-meanwhile": "warning"}
+    back.close()
+
+
+@pytest.mark.parametrize(("live", "hours_late"), [(False, 0), (False, 5), (True, 5)])
+def test_a_late_sync_raises_nothing_whatever_it_replays(store, start, wait, clock, news, live, hours_late):
+    process = start().step(times=3)
+    for _ in range(40):
+        clock.now += 15
+        process.beat()
+    clock.now += hours_late * 3_600
+
+    process.send(live=live)
+    assert status(store) == "running"
+    wait(3)
+    assert status(store) == "lost"
+    process.step().end().send(live=live)
+    assert (status(store), store.findings("run"), news) == ("finished", [], [])
+
+
+@pytest.mark.parametrize("finishes", [False, True], ids=["killed", "finished early"])
+def test_ranks_left_waiting_for_another_are_a_hang(store, train, wait, finishes):
+    waiting, gone = train(world_size=2), train(rank=1, world_size=2)
+    if finishes:
+        gone.end().send()
+    wait(6, waiting)
+    [finding] = store.findings("run")
+    assert (status(store), finding.ranks) == ("stalled", (0,))
+    assert "Of its 2 ranks, 1 ended or fell silent." in finding.message
+
+
+def test_a_finished_run_is_not_lost_for_a_rank_whose_end_never_came(store, train, wait, news):
+    first, _ = train(world_size=2), train(rank=1, world_size=2)
+    first.end().send()
+    wait(3)
+    assert (status(store), news) == ("finished", [])
+
+
+def test_the_check_can_be_ignored(store, train, wait, news):
+    wait(6, train(ignored=("run-stalled",)))
+    assert (status(store), news) == ("stalled", [])

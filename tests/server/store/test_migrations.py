@@ -1,0 +1,84 @@
+import gzip
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import sqlalchemy
+from alembic.autogenerate import compare_metadata
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+
+from trainwarden_server.store import Store, migrations, schema
+from trainwarden_server.store.database import sqlite_url
+from trainwarden_server.store.errors import UnusableDatabase
+from trainwarden_server.store.rollups import Mark
+
+SAMPLES = Path(__file__).parent / "samples"
+
+# Each waits, with its imports done, until its input is closed.
+REPLICA = """
+import sys
+from trainwarden_server.store import Store
+print(flush=True)
+sys.stdin.read()
+Store(sys.argv[1]).sweep()
+"""
+
+
+def test_the_migrations_give_the_schema_and_each_has_a_sample(store):
+    with store.database.reading() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": migrations.VERSION_TABLE})
+        assert compare_metadata(context, schema.metadata) == []
+        scripts = ScriptDirectory.from_config(migrations.alembic_config(connection)).walk_revisions()
+    assert {f"schema-{script.revision}.db.gz" for script in scripts} == {path.name for path in SAMPLES.iterdir()}
+
+
+def test_replicas_that_start_together_all_come_up(database_url):
+    command = [sys.executable, "-c", REPLICA, database_url]
+    replicas = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(3)]
+    for replica in replicas:
+        replica.stdout.readline()
+    for replica in replicas:
+        replica.stdin.close()
+    assert [replica.wait() for replica in replicas] == [0, 0, 0]
+
+
+def test_a_newer_schema_is_refused_and_left_untouched(database_url, store, start, tmp_path):
+    start().step().send()
+    with store.database.writing() as connection:
+        connection.execute(sqlalchemy.text(f"UPDATE {migrations.VERSION_TABLE} SET version_num = '0099'"))
+    store.close()
+    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    with pytest.raises(UnusableDatabase, match=r"has schema 0099.*Upgrade trainwarden"):
+        Store(database_url)
+
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
+    with store.database.reading() as connection:
+        assert connection.scalar(sqlalchemy.text(f"SELECT * FROM {migrations.VERSION_TABLE}")) == "0099"
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*")), ids=lambda path: path.name)
+def test_a_database_of_each_version_opens_and_goes_on(sample, tmp_path):
+    """Each holds a run that failed at step 40 with step 7 at zero, and its resume from step 20, now at step 25."""
+    path = tmp_path / "old.db"
+    path.write_bytes(gzip.decompress(sample.read_bytes()))
+    store = Store(sqlite_url(path))
+
+    store.ingest(b'{"journal": "second", "records": [{"kind": "step", "seq": 99, "step": 33, "layout": 0}]}')
+
+    assert [step.step for step in store.steps("run")] == [*range(1, 26), 33]
+    assert [(f.check, f.acknowledged.reason) for f in store.findings("run")] == [("zero-gradient", "known")]
+    assert store.history("run", columns=3).marks[0].tolist() == [Mark.VALUE | Mark.ZERO, Mark.VALUE, 0]
+    assert len(store.parameters("run").parameters) == 5
+    assert [header.attempt for header in store.run("run").journals] == [1, 2]
+    store.close()
+
+
+@pytest.mark.parametrize("scheme", ["postgres", "postgresql", "postgresql+psycopg", " PostgreSQL"])
+def test_every_spelling_of_a_postgres_url_works(postgres, scheme):
+    store = Store(postgres.new_database().replace("postgresql", scheme).replace("test@", "test:secret@"))
+    assert store.runs() == []
+    assert "secret" not in str(store.database.name)
+    store.close()
