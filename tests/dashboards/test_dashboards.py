@@ -32,6 +32,13 @@ def test_panels_are_described_do_not_overlap_and_use_declared_variables(board):
     assert used == {variable["name"] for variable in board["templating"]["list"]}
 
 
+def a_moment_with_both_scraped(query):
+    """Asked about a fixed moment, Prometheus gives the same answer even if a later scrape times out."""
+    moments = [found["value"][1] for found in query("min(timestamp(up))")]
+    both = "count_over_time(trainwarden_service_info[5m]) > 1 and on (instance) up == 1"
+    return next((moment for moment in moments if len(query(both, time=moment)) == 2), None)
+
+
 @pytest.fixture(scope="module")
 def ask(tmp_path_factory):
     """PromQL with Grafana's variables filled in, against two replicas' worth of an all-zero run and a sound one."""
@@ -45,12 +52,12 @@ def ask(tmp_path_factory):
         service.send(broken)
         service.send(sound)
         with prometheus(folder, service.url, "unused", scraped_twice=True) as query:
-            wait_for(lambda: len(query("count_over_time(trainwarden_service_info[5m]) > 1")) == 2)
+            moment = wait_for(lambda: a_moment_with_both_scraped(query))
 
             def filled_in(expression, **choices):
                 values = {"project": ".*", "user": ".*", "run": "alora", "run_id": "broken", **choices}
                 values |= {"__range": "21600s", "__rate_interval": "5m"}
-                return query(re.sub(r"\$(\w+)", lambda match: values[match[1]], expression))
+                return query(re.sub(r"\$(\w+)", lambda match: values[match[1]], expression), time=moment)
 
             yield filled_in
 

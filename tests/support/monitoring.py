@@ -48,10 +48,12 @@ def prometheus(folder, service, token, alertmanager=None, scraped_twice=False):
     """Gives a function from PromQL to its result."""
     program = require_program("prometheus", "prometheus")
     config = prometheus_config(folder, service, token, alertmanager, scraped_twice)
-    with _serving(program, f"--config.file={config}", f"--storage.tsdb.path={folder / 'tsdb'}") as address:
+    flags = [f"--config.file={config}", f"--storage.tsdb.path={folder / 'tsdb'}"]
+    # An alert that fires before Prometheus has discovered Alertmanager would otherwise wait a minute.
+    with _serving(program, *flags, "--rules.alert.resend-delay=10s") as address:
 
-        def query(expression):
-            answer = httpx.post(f"http://{address}/api/v1/query", data={"query": expression}, timeout=60)
+        def query(expression, **options):
+            answer = httpx.post(f"http://{address}/api/v1/query", data={"query": expression, **options}, timeout=60)
             assert answer.status_code == 200, f"{expression}: {answer.text}"
             return answer.json()["data"]["result"]
 

@@ -1,10 +1,7 @@
-"""Runs a script against the real wandb, offline, and reads the run file that `wandb sync` would upload."""
+"""The real wandb, offline, and a reader of the run file that `wandb sync` would upload."""
 
 import json
-import os
 import struct
-import subprocess
-import sys
 from dataclasses import dataclass
 
 BLOCK, HEADER = 32_768, 7
@@ -19,13 +16,16 @@ class OfflineRun:
     tables: list
 
 
-def run_offline(script, folder):
-    """The script starts and finishes one run."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
+def offline_environment(folder):
     places = {f"WANDB_{kind}DIR": str(folder) for kind in ("", "CACHE_", "CONFIG_", "DATA_")}
     quiet = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true", "WANDB_CONSOLE": "off"}
-    subprocess.run([sys.executable, "-c", script], env=os.environ | places | quiet, check=True)
+    return places | quiet
+
+
+def read_run(folder):
+    """The one finished run in the folder."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
     [path] = folder.glob("wandb/offline-run-*/*.wandb")
     records = [Record.FromString(payload) for payload in _payloads(path.read_bytes())]
     return OfflineRun(

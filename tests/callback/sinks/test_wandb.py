@@ -1,9 +1,12 @@
+import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
-from tests.support.wandb_runs import run_offline
+from tests.support.training import alora_model, train
+from tests.support.wandb_runs import offline_environment, read_run
 
 SET_UP = """
 import sys
@@ -40,7 +43,9 @@ run.finish()
 step(6)
 assert wandb.run is None
 """
-    return run_offline(SET_UP + script, tmp_path_factory.mktemp("wandb"))
+    folder = tmp_path_factory.mktemp("wandb")
+    subprocess.run([sys.executable, "-c", SET_UP + script], env=os.environ | offline_environment(folder), check=True)
+    return read_run(folder)
 
 
 def test_the_users_own_steps_are_undisturbed(plain_loop):
@@ -73,3 +78,20 @@ def test_wandb_is_never_imported_for_a_user_who_has_not():
         'step(1); sink.on_finding(late); sink.close(End(outcome="finished"), [late]); print("wandb" in sys.modules)'
     )
     assert subprocess.check_output([sys.executable, "-c", SET_UP + script], text=True) == "False\n"
+
+
+def test_a_broken_trainer_puts_its_norms_on_the_trainers_rows_and_alerts(tmp_path):
+    wandb = pytest.importorskip("wandb")
+    with mock.patch.dict(os.environ, offline_environment(tmp_path)):
+        try:
+            train(tmp_path, alora_model(broken=True), report_to="wandb", max_steps=6, logging_steps=2)
+            wandb.run.finish()
+        finally:
+            wandb.teardown()
+    run = read_run(tmp_path)
+    points = [(row["_step"], row["train/global_step"], row["trainwarden/grad_norm/default"]) for row in run.history[:3]]
+    assert points == [(0, 2, 0), (1, 4, 0), (2, 6, 0)]
+    assert all("train/loss" in row for row in run.history[:3])
+    assert [(alert.title, alert.level) for alert in run.alerts] == [("recompute-mismatch", "ERROR")]
+    assert run.summary["trainwarden/verdict"] == "critical"
+    assert run.tables[0]["data"][0][:3] == ["critical", "recompute-mismatch", 1]
