@@ -24,7 +24,7 @@ _WORST_FIRST = (
     case({"critical": 0, "warning": 1}, value=runs.c.severity, else_=2),
     case({"stalled": 0, "running": 1}, value=runs.c.status, else_=2),
 )
-_FINDINGS = select(findings, attempts.c.number).join(attempts)
+_FINDINGS = select(findings, attempts.c.number).join_from(findings, attempts)
 
 
 class Filters(TypedDict, total=False):
