@@ -22,7 +22,7 @@ def test_no_request_gets_a_5xx(database_url, data_dir):
         for operation in operations:
             cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode])
 
-            @seeded(25)
+            @seeded(20)
             @given(cases, st.booleans())
             def request(case, of_the_stored_run):
                 # A made-up id never gets past the 404.

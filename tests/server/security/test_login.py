@@ -2,11 +2,10 @@ import time
 
 import httpx
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.server.security.conftest import TOKENS
+from tests.support.browser import chromium
 from tests.support.journals import MadeUpRun
-from tests.support.programs import require_program
 from tests.support.proxy import Proxy, certificate
 from tests.support.service import live_service
 from tests.support.stored import batch_of
@@ -19,19 +18,16 @@ def sign_in(service, token, **fields):
     return httpx.post(f"{service.url}/login", data={"token": token, **fields})
 
 
-@pytest.mark.parametrize("root_path", ["", "/team/runs"])
-def test_a_browser_signs_in_and_out_through_tls_a_prefix_and_two_replicas(root_path, tmp_path, data_dir):
+def test_a_browser_signs_in_and_out_through_tls_a_prefix_and_two_replicas(tmp_path, data_dir):
     run = MadeUpRun(data_dir, name="behind the proxy")
-    settings = {"access": Access(TOKENS), "root_path": root_path}
     with (
-        live_service(**settings) as one,
-        live_service(**settings) as two,
+        live_service(access=Access(TOKENS)) as one,
+        live_service(access=Access(TOKENS)) as two,
         Proxy(one.url, two.url, prefix="/team/runs", tls=certificate(tmp_path)) as proxy,
-        sync_playwright() as playwright,
+        chromium() as browser,
     ):
         for replica in (one, two):
             replica.client.post("/api/v1/ingest", content=batch_of(run), headers={"Authorization": "Bearer ingest"})
-        browser = playwright.chromium.launch(executable_path=require_program("chromium", "chromium"))
         page, complaints = browser.new_page(ignore_https_errors=True), []
         page.on("console", lambda message: complaints.append(message.text))
         wanted = f"{proxy.url}/runs/{run.header.run}?from=mail"
@@ -47,7 +43,6 @@ def test_a_browser_signs_in_and_out_through_tls_a_prefix_and_two_replicas(root_p
 
         [cookie] = page.context.cookies()
         assert (cookie["secure"], cookie["httpOnly"], cookie["sameSite"]) == (True, True, "Lax")
-        assert cookie["path"] == (root_path or "/")
         page.locator("form[action$=logout] button").click()
         page.get_by_label("Token").wait_for()
         assert (page.url, page.context.cookies()) == (f"{proxy.url}/", [])
@@ -68,6 +63,11 @@ def test_withdrawing_a_token_ends_its_sessions_and_no_others(guarded):
     with live_service(access=Access({"full-new": "full"})) as rotated:
         for token, status in [("full-new", 200), ("full-old", 401)]:
             assert httpx.get(rotated.url, cookies=sign_in(guarded, token).cookies).status_code == status
+
+
+def test_a_root_path_keeps_the_cookie_from_the_hosts_other_applications():
+    with live_service(access=Access(TOKENS), root_path="/runs") as service:
+        assert "; Path=/runs;" in sign_in(service, "read").headers["Set-Cookie"]
 
 
 def test_a_session_expires(guarded, monkeypatch):
