@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from trainwarden_core.journal import JournalError, journal_paths
-from trainwarden_server.store import DatabaseUnavailable, Store, StoreError
+from trainwarden_core.journal import journal_paths
+from trainwarden_server.store import DatabaseUnavailable, Store
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Follower:
             except OSError as error:
                 self._complain(path, error)
                 continue  # Tried again at each poll: a network disk may come back.
-            except (JournalError, StoreError) as error:
+            except Exception as error:  # Whatever is wrong with one journal, the others go on.
                 self._complain(path, error)
             read_up_to[path] = size
         self._read_up_to = read_up_to

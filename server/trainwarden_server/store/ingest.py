@@ -68,6 +68,9 @@ class Ingestion:
         self._run = self._lock_run()
         self._journal = self._connection.execute(_JOURNAL, {"id": self._batch.journal}).one()
         self._state = decode_state(self._journal.state)
+        for _, record in self._records:
+            if isinstance(record, Layout):  # First, since steps are checked against them.
+                layouts.add(self._connection, self._journal.key, record)
         new = [record for index, record in self._records if self._admit(index, record)]
         if self.problems and not self._followed:
             raise MalformedRecords(self.problems)
@@ -101,15 +104,13 @@ class Ingestion:
         return self._outlines[number]
 
     def _admit(self, index: int, record: Record) -> bool:
-        """Whether a record is new and fits its journal. Layouts are stored here, as the steps after them need them."""
+        """Whether a record is new and fits its journal."""
         if isinstance(record, Step) and (misfit := self._misfit(record)):
             self.problems.append(Problem(index, record.seq, *misfit))
             return False
         if not self._state.receive(record.seq):
             return False
         self._state.take(record)
-        if isinstance(record, Layout):
-            layouts.add(self._connection, self._journal.key, record)
         return True
 
     def _misfit(self, step: Step) -> tuple[str, str] | None:

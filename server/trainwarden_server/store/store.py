@@ -86,7 +86,8 @@ class Store(Reader):
         lines, end, more = [], offset, False
         for line, end in read_lines(path, offset):
             lines.append(line)
-            if more := len(lines) >= _FOLLOW_RECORDS or end - offset >= _FOLLOW_BYTES:
+            # The header goes alone, so that the journal of a deleted run is turned away unread.
+            if more := not offset or len(lines) >= _FOLLOW_RECORDS or end - offset >= _FOLLOW_BYTES:
                 break
         if not lines:
             return False

@@ -45,7 +45,10 @@ def test_a_journal_is_read_as_it_grows_and_never_twice_even_after_a_restart(data
 
 def test_a_journal_that_is_followed_and_shipped_is_stored_once(store, data_dir):
     run, follower = MadeUpRun(data_dir), Follower(store, data_dir)
-    routes = [follower.poll, lambda: store.ingest(batch_body(run.header.journal, run.path.read_bytes().splitlines()))]
+    routes = [
+        lambda: catch_up(follower),
+        lambda: store.ingest(batch_body(run.header.journal, run.path.read_bytes().splitlines())),
+    ]
     for _ in range(4):
         run.step()
         routes.reverse()

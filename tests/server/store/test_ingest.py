@@ -185,3 +185,10 @@ def test_a_step_of_450_tensors_takes_under_3_kb_with_its_rollups_and_indexes(sto
         process.send()
 
     assert 1_800 < (size() - before) / 1_024 < 3_000
+
+
+def test_a_step_is_checked_against_a_layout_that_follows_it_in_the_batch(start):
+    process = start(norms="shard").step(layout=1).layout(lora_parameters(9))
+    with pytest.raises(errors.MalformedRecords) as refusal:
+        process.send()
+    assert [problem.problem for problem in refusal.value.problems] == ["Expected the 9 values of layout 1, got 4"]
