@@ -5,8 +5,7 @@ import functools
 import sys
 import threading
 import traceback
-import weakref
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Sized
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -15,15 +14,15 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from trainwarden import endings
+from trainwarden.callback import Callback
 from trainwarden.errors import CriticalFindingError
 from trainwarden.guard import contained
 from trainwarden.identity import Lineage
-from trainwarden.monitor import Monitor
-from trainwarden.options import Options, reject_unknown
+from trainwarden.options import Options
 from trainwarden.preflight import preflight
 from trainwarden.session import FINISHED, HALTED, Session, Training
+from trainwarden.wrapping import wrap_method
 from trainwarden_core.records import End
-from trainwarden_core.user_checks import UserCheck
 
 _RETRYING = End(outcome="stopped", reason="Trainer starts again, as for a smaller batch")
 
@@ -43,24 +42,6 @@ def _trainer_frames(callback: object) -> list[FrameType]:
     return frames
 
 
-def _wrap(trainer: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """Put `wrapper(method, ...)` in place of one of this instance's methods. The result puts it back."""
-    own, owner = vars(trainer).get(name), weakref.ref(trainer)
-    function = getattr(type(trainer), name)
-
-    @functools.wraps(function)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(own or function.__get__(owner()), *args, **kwargs)
-
-    def undo() -> None:
-        if (target := owner()) is not None and vars(target).get(name) is wrapped:
-            delattr(target, name)
-            vars(target).update({name: own} if own else {})
-
-    setattr(trainer, name, wrapped)
-    return undo
-
-
 class TrainerSession(Session):
     def __init__(self, options: Options, training: Training, trainer: Any, loop: FrameType | None) -> None:
         self._accelerator = getattr(trainer, "accelerator", None)
@@ -68,12 +49,10 @@ class TrainerSession(Session):
         self.retries = bool(trainer is not None and trainer.args.auto_find_batch_size)
         # Not the frame itself, which would keep its locals alive.
         self._loop = loop and (threading.get_ident(), id(loop), loop.f_code)
-        self._losses: list[Tensor] = []
         self.epoch: int | None = None
-        self.is_halting = False
         super().__init__(options, training)
         if trainer is not None:
-            self.undo.append(_wrap(trainer, "training_step", self._training_step))
+            self.undo.append(wrap_method(trainer, "training_step", self._training_step))
 
     def is_in_loop(self) -> bool:
         if not self._loop:
@@ -100,14 +79,14 @@ class TrainerSession(Session):
         if self.observer is not None:
             with self.guarded():
                 if isinstance(loss, Tensor):
-                    self._losses.append(loss.detach().mean() if loss.dim() else loss.detach().clone())
+                    self.add_loss(loss)
                 if getattr(self._accelerator, "sync_gradients", True):
-                    observer.gradients_ready()
+                    self.backward_returned()
         return loss
 
     def after_backward(self) -> None:
-        if self.observer and not self._has_trainer:
-            self.observer.gradients_ready()
+        if not self._has_trainer:
+            self.backward_returned()
 
     def before_update(self) -> None:
         if self.observer:
@@ -116,11 +95,7 @@ class TrainerSession(Session):
     def step_ended(self) -> None:
         if (observer := self.observer) is None:
             return
-        window, losses, self._losses = observer.window, self._losses, []
-        window.snapshot.epoch = self.epoch
-        if losses:
-            read = window.fetch_scalars(losses)
-            window.later(lambda: setattr(window.snapshot, "loss", sum(read())))
+        observer.window.snapshot.epoch = self.epoch
         skipped = observer.subject.scaling.in_use and getattr(self._accelerator, "optimizer_step_was_skipped", False)
         self.end_step(observer, updated=True, skipped=bool(skipped))
         self.run.catch_up()
@@ -130,7 +105,7 @@ class TrainerSession(Session):
         self._accelerator = None
 
 
-class MonitorCallback(Monitor, TrainerCallback):  # type: ignore[misc]
+class MonitorCallback(Callback, TrainerCallback):  # type: ignore[misc]
     """Checks a Trainer's run at every step, and names what is broken, with the cause and the fix.
 
     Args:
@@ -143,25 +118,10 @@ class MonitorCallback(Monitor, TrainerCallback):  # type: ignore[misc]
     """
 
     _session: TrainerSession | None
-
-    def __init__(
-        self,
-        url: str | None = None,
-        *,
-        run_name: str | None = None,
-        project: str | None = None,
-        on_critical: str | None = None,
-        ignore: str | Iterable[str] = (),
-        checks: Iterable[UserCheck] = (),
-        **unknown: Any,
-    ) -> None:
-        reject_unknown(unknown)
-        super().__init__(Options.resolve(url, run_name, project, on_critical, ignore, checks))
-        self._is_training = False
-        self._stop_watching_saves: Callable[[], None] | None = None
+    _is_training = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_is_training": False, "_stop_watching_saves": None}
+        return super().__getstate__() | {"_is_training": False}
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         if self._options.disabled or model is None:
@@ -202,7 +162,7 @@ class MonitorCallback(Monitor, TrainerCallback):  # type: ignore[misc]
         if self._session is not None:
             self._session.close(End(outcome="failed", reason="train() was left by an exception"))
         training = Training(
-            getattr(trainer, "model_wrapped", None) or model,
+            getattr(trainer, "model_wrapped", model),
             [optimizer] if hasattr(optimizer, "param_groups") else [],
             _name_stem(args),
             scaler=getattr(getattr(trainer, "accelerator", None), "scaler", None),
@@ -218,28 +178,18 @@ class MonitorCallback(Monitor, TrainerCallback):  # type: ignore[misc]
             batches_are_given=trainer is not None,
         )
         self._adopt(TrainerSession(self._options, training, trainer, loop))
-        if self._stop_watching_saves:
-            self._stop_watching_saves()
         if trainer is not None:
-            self._stop_watching_saves = _wrap(trainer, "save_model", functools.partial(self._save_model, args))
+            self._watch_saves(trainer, "save_model", functools.partial(self._save_model, args))
 
     def _save_model(self, args: Any, method: Callable[..., Any], *positional: Any, **keywords: Any) -> Any:
-        """Trainer writes its checkpoints through this too. It stays on after training, when most saves are made."""
+        """Trainer writes its checkpoints through this too."""
         result = method(*positional, **keywords)
         if (session := self._session) is not None and args.should_save:
             folder = Path((positional[0] if positional else keywords.get("output_dir")) or args.output_dir).absolute()
-            with contained("the check of this save"), contextlib.suppress(OSError, ValueError):
-                if session.observer is not None:
+            if session.observer is not None:
+                with contextlib.suppress(OSError):
                     Lineage.of(session.run.header).write(folder)
-                session.judge_save(folder)
-            if session.observer is None and self._options.on_critical == "raise":
-                for finding in session.run.findings:
-                    if (
-                        finding.is_alert
-                        and finding.severity == "critical"
-                        and finding.evidence.get("path") == str(folder)
-                    ):
-                        raise CriticalFindingError(finding)
+            session.saved(folder)
         return result
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
@@ -278,11 +228,8 @@ class MonitorCallback(Monitor, TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_training = False
-        if (session := self._session) is None or session.observer is None:
-            return
-        session.close(HALTED if session.is_halting else FINISHED)
-        if self._options.on_critical == "raise" and session.run.critical:
-            raise CriticalFindingError(session.run.critical)
+        if self._session:
+            self._session.training_ended()
 
     def _note_phase(self, control: Any) -> None:
         if self._session:
@@ -291,7 +238,7 @@ class MonitorCallback(Monitor, TrainerCallback):  # type: ignore[misc]
 
     def _halt_if_due(self, control: Any) -> None:
         if self._session and self._session.must_halt():
-            self._session.is_halting = control.should_training_stop = True
+            control.should_training_stop = True
 
 
 def _name_stem(args: Any) -> str:

@@ -80,16 +80,16 @@ class AdapterProbe(Probe):
         return self._uses[states]
 
     def _interpret(self, states: tuple[Any, ...]) -> AdapterUse:
-        active, unmerged, enabled = set(), set(), set()
+        active = unmerged = enabled = NONE
         for (_, held), (names, merged, disabled) in zip(self._layers, states, strict=False):
             on = held.intersection(names)
             active |= on
-            unmerged |= on if not merged else set()
-            enabled |= on if not disabled else set()
+            unmerged |= on if not merged else NONE
+            enabled |= on if not disabled else NONE
         by_model = (
             self._layerless.intersection(name for names in states[-1] for name in names) if self._layerless else NONE
         )
-        return AdapterUse(frozenset(active) | by_model, frozenset(active - unmerged), frozenset(active - enabled))
+        return AdapterUse(active | by_model, active - unmerged, active - enabled)
 
     def _choose_layers(self) -> None:
         inventory = self.subject.inventory

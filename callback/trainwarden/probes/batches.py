@@ -61,12 +61,12 @@ class BatchProbe(Probe):
         def read() -> None:
             snapshot = window.snapshot
             by_backward: dict[int, list[_Print]] = {}
-            for backward, found in prints:
-                by_backward.setdefault(backward, []).append(found)
+            for index, found in prints:
+                by_backward.setdefault(index, []).append(found)
             batches = {}
-            for backward, group in by_backward.items():
+            for index, group in by_backward.items():
                 if values := [tuple(part.tolist()) for found in group for part in found.parts]:
-                    batches[backward] = Batch(hash(tuple(values)), all(f.same_memory or not f.parts for f in group))
+                    batches[index] = Batch(hash(tuple(values)), all(f.same_memory or not f.parts for f in group))
                     if snapshot.non_finite:
                         snapshot.non_finite_input |= any(math.isnan(value) for part in values for value in part)
             snapshot.batches = list(batches.values())

@@ -28,7 +28,7 @@ def is_adapted_layer(module: nn.Module) -> bool:
 def unwrapped(model: nn.Module) -> nn.Module:
     """Without the wrappers that would put `module.` before every name."""
     while True:
-        inner = model._modules.get("_orig_mod") or model._modules.get("module")
+        inner = model._modules.get("_orig_mod", model._modules.get("module"))
         is_wrapper = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or (
             "_orig_mod" in model._modules or type(model).__module__.startswith("deepspeed.")
         )
@@ -77,7 +77,7 @@ class Inventory:
         if not self._backend.setup.sharded and self._has_changed(thorough or state != self._last_state):
             self._scan()
             state = self._state()
-        if state != self._last_state:
+        if state != self._last_state or not self._models:
             self._note_state(state)
 
     def _state(self) -> list[tuple[bool, torch.dtype, torch.device]]:
@@ -134,7 +134,7 @@ class Inventory:
         self._parameters = [entry.slot.parameter for entry in self.entries]
         self._homes = [(entry.owner, entry.slot.attribute, entry.slot.parameter) for entry in self.entries]
         self._last_structure = self._structure()
-        self._last_state: list[tuple[bool, torch.dtype, torch.device]] | None = None
+        self._last_state = []
         self._models: dict[object, Model] = {}
 
     def _visit(self, module: nn.Module, place: _Place, ancestors: tuple[nn.Module, ...] = ()) -> None:

@@ -29,9 +29,9 @@ def pretrained_models(inventory: Inventory) -> list[tuple[str, Any]]:
     """The outermost transformers models."""
     found: list[tuple[str, Any]] = []
     for module, name in inventory.modules.items():
-        if hasattr(type(module), "from_pretrained") and hasattr(type(module), "tie_weights"):
-            if not any(is_within(name, outer) for outer, _ in found):
-                found.append((name, module))
+        is_pretrained = hasattr(type(module), "from_pretrained") and hasattr(type(module), "tie_weights")
+        if is_pretrained and not any(is_within(name, outer) for outer, _ in found):
+            found.append((name, module))
     return found
 
 

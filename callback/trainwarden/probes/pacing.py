@@ -26,18 +26,20 @@ class Pacer:
         self._states: set[object] = set()
         self._dead_steps = 0
         self._steps_since = 0
-        self._due = 0.0
+        self._due = (0.0, 0.0)
 
     def next_is_audited(self, last_was: bool) -> bool:
-        now = time.perf_counter()
+        # By both clocks: a process that sleeps earns no audits, and neither does one with many busy threads.
+        wall, cpu = time.perf_counter(), time.process_time()
         if last_was:
-            self._steps_since, self._due = 0, now + self.spent / BUDGET
+            self._steps_since, self._due = 0, (wall + self.spent / BUDGET, cpu + self.spent / BUDGET)
         self.spent = 0.0
         self._steps_since += 1
         if self._owed:
             self._owed -= 1
             return True
-        if self._steps_since >= LONGEST_INTERVAL or (self._steps_since >= SHORTEST_INTERVAL and now >= self._due):
+        is_paid_for = self._steps_since >= SHORTEST_INTERVAL and wall >= self._due[0] and cpu >= self._due[1]
+        if is_paid_for or self._steps_since >= LONGEST_INTERVAL:
             self._spare = min(self._spare + 1, SPARE_AUDITS)
             return True
         return False

@@ -68,7 +68,7 @@ class Taps:
         self._entries.add(module)
 
     def narrow(self) -> None:
-        """Back to the entries. A hook that compiled code may have seen stays: removing it would force a recompilation."""
+        """Back to the entries. A hook that compiled code may have seen stays, or that code would be compiled anew."""
         if self.is_open:
             removable = self.heard if has_compiled() else self._handles.keys()
             self._remove([module for module in removable if module not in self._entries])

@@ -51,7 +51,10 @@ def _switched_off(now: Snapshot, names: frozenset[str]) -> Problem:
         fix = "call model.unmerge_adapter() before training goes on, or merge a copy of the model."
     else:
         state = f"{adapters(now.adapters.disabled)} is disabled"
-        fix = "call enable_adapter_layers() (enable_adapters() on a transformers model), or leave the disable_adapter() block."
+        fix = (
+            "call enable_adapter_layers() (enable_adapters() on a transformers model), or leave the "
+            "disable_adapter() block."
+        )
     message = f"The {state}, so the forward pass skips it and its {counted(len(names), 'tensor')} get no gradient."
     return Problem(message, fix, "critical", names)
 

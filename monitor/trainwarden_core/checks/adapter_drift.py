@@ -59,9 +59,11 @@ def _frozen_early(now: Snapshot) -> Iterator[Problem]:
         both = sorted(now.adapters.active)
         yield Problem(
             f"The {adapters(_owners(now, names))} ran in the forward pass and was frozen before backward, so its "
-            f"{counted(len(names), 'tensor')} got no gradient. set_adapter freezes every adapter that it does not name.",
+            f"{counted(len(names), 'tensor')} got no gradient. set_adapter freezes every adapter that it does not "
+            "name.",
             f"to train both, call set_adapter({both}) before backward (on a PeftModel, model.base_model.set_adapter). "
-            "To train one through the other, switch back to it before backward and leave the other out of the optimizer.",
+            "To train one through the other, switch back to it before backward and leave the other out of the "
+            "optimizer.",
             "critical",
             names,
             key="frozen",
@@ -107,7 +109,10 @@ def _thawed(now: Snapshot, memory: Memory) -> Iterator[Problem]:
             names = frozenset(n for n in now.model.trainable & now.stepping if now.model.weights[n].adapter in stacked)
     if names:
         cause = f"The {adapters(_owners(now, names))} was loaded frozen, and is being trained beside another"
-        fix = "after set_adapter, freeze it again with set_requires_grad(name, False); to train it, load it with is_trainable=True."
+        fix = (
+            "after set_adapter, freeze it again with set_requires_grad(name, False); to train it, load it with "
+            "is_trainable=True."
+        )
     elif memory.thawed and (names := memory.thawed & now.model.trainable & now.stepping):
         cause = f"{listed(names)} was frozen, and has been training since adapters were switched"
         fix = "freeze them again after each set_adapter or disable_adapter(), or leave them out of the optimizer."

@@ -29,7 +29,8 @@ def judge(now: Snapshot, _: None) -> Verdict:
         return []
     return [
         Problem(
-            f"{counted(len(names), 'tensor')} of the base model trains beside the adapter, which its config does not ask "
+            f"{counted(len(names), 'tensor')} of the base model trains beside the adapter, which its config does "
+            "not ask "
             f"for: {listed(names)}. An adapter's checkpoint may leave them out, and disabling the adapter no longer "
             "gives the base model.",
             "freeze them with requires_grad_(False), or list their modules in modules_to_save.",

@@ -19,7 +19,8 @@ from trainwarden_core.snapshot import Snapshot
 from trainwarden_core.wording import counted
 
 _UNWRAP = (
-    "save the model itself, not a wrapper: give Trainer the uncompiled model with torch_compile=True or model.compile(), "
+    "save the model itself, not a wrapper: give Trainer the uncompiled model with torch_compile=True or "
+    "model.compile(), "
     "and in a loop save model._orig_mod or model.module."
 )
 
@@ -30,7 +31,10 @@ def judge(now: Snapshot, _: None) -> Verdict:
         return None
     evidence = {"path": save.path}
     if save.misnamed:
-        message = f'{save.path} has "{save.wrapper}" in {counted(len(save.misnamed), "key")}, so loading it into the model will match none of them.'
+        message = (
+            f'{save.path} has "{save.wrapper}" in {counted(len(save.misnamed), "key")}, so loading it into the '
+            "model will match none of them."
+        )
         return [Problem(message, _UNWRAP, "critical", (), evidence)]
     if len(save.absent) == save.trained > 0:
         message = f"{save.path} holds none of the {counted(save.trained, 'tensor')} that were trained."
@@ -43,7 +47,10 @@ def judge(now: Snapshot, _: None) -> Verdict:
         return [Problem(message, fix, "critical", save.absent, evidence)]
     if save.untrained:
         message = f"{save.path} holds {listed(save.untrained)} with the values from before training."
-        fix = "save the model that was trained, not an earlier copy or state dict; merge an adapter before saving the base."
+        fix = (
+            "save the model that was trained, not an earlier copy or state dict; merge an adapter before saving "
+            "the base."
+        )
         return [Problem(message, fix, "critical", save.untrained, evidence)]
     if save.absent_buffers:
         message = (

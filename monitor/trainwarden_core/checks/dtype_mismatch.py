@@ -34,7 +34,8 @@ def judge(now: Snapshot, _: None) -> Verdict:
         Problem(
             f"{counted(len(names), 'trainable tensor')} in float16 train under a gradient scaler, which fails on them "
             f'with "Attempting to unscale FP16 gradients": {listed(names)}.',
-            "cast the trainable parameters to float32 (parameter.data = parameter.data.float()); the frozen ones can stay.",
+            "cast the trainable parameters to float32 (parameter.data = parameter.data.float()); the frozen ones "
+            "can stay.",
             "critical",
             names,
         )
@@ -47,7 +48,8 @@ def _unflattenable(now: Snapshot, units: Mapping[str, Sequence[str]]) -> Verdict
     if integers := [name for name in members if "int" in weights[name].dtype]:
         return [
             Problem(
-                f"FSDP1 cannot flatten integer tensors, and {listed(integers)} is stored as {weights[integers[0]].dtype}.",
+                f"FSDP1 cannot flatten integer tensors, and {listed(integers)} is stored as "
+                f"{weights[integers[0]].dtype}.",
                 "set bnb_4bit_quant_storage to the dtype that the model is loaded in, such as torch.bfloat16.",
                 "critical",
                 integers,
@@ -67,7 +69,8 @@ def _unflattenable(now: Snapshot, units: Mapping[str, Sequence[str]]) -> Verdict
         Problem(
             f"{listed(odd)} is {joined(sorted(set(sizes) - {usual}))} among {usual} weights. FSDP1 flattens each "
             'unit into one tensor, so wrapping will fail with "Must flatten tensors with uniform dtype".',
-            f"cast these {len(odd)} parameters to {usual} before training (parameter.data = parameter.data.to(torch.{usual})), "
+            f"cast these {len(odd)} parameters to {usual} before training (parameter.data = "
+            f"parameter.data.to(torch.{usual})), "
             "or use FSDP2, which lets frozen parameters differ.",
             "critical",
             odd,

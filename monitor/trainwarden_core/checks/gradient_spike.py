@@ -60,7 +60,8 @@ def judge(now: Snapshot, ranges: dict[str, Range]) -> Verdict:
 def _spike(now: Snapshot, group: str, norm: float, median: float, seen: Range) -> Problem:
     members = [name for name in now.learning if now.model.weights[name].group == group]
     return Problem(
-        f"The gradient norm{'' if group == NO_ADAPTER else ' of the adapter'} is {norm:.3g}, {norm / median:,.0f} times "
+        f"The gradient norm{'' if group == NO_ADAPTER else ' of the adapter'} is {norm:.3g}, {norm / median:,.0f} "
+        "times "
         f"the median of its last {len(seen.recent)} steps and {norm / seen.highest:,.0f} times the highest.",
         "look at this step's batch. If spikes recur, lower the learning rate and clip gradients.",
         "warning",

@@ -63,7 +63,8 @@ def _misuses(seen: Labels) -> Iterator[Problem]:
     elif seen.eos_masked >= LEAST_ROWS_WITH_EOS_MASKED and not seen.eos_supervised:
         yield Problem(
             f"In {seen.eos_masked} rows the supervised text ends in an EOS token whose label is -100, and no EOS is "
-            "supervised, so the model never learns to stop. A collator does this when the padding token is the EOS token.",
+            "supervised, so the model never learns to stop. A collator does this when the padding token is the "
+            "EOS token.",
             "use a padding token of its own, or mask labels by the attention mask and not by token id.",
             "warning",
             key="eos",

@@ -78,7 +78,8 @@ def _reentrant(now: Snapshot, calls: Calls, silent: frozenset[str]) -> Problem |
     if not names:
         return None
     return Problem(
-        f"{_got_none(now, names)} {_layers(now, names)} ran inside a reentrant checkpoint whose inputs need no gradient, "
+        f"{_got_none(now, names)} {_layers(now, names)} ran inside a reentrant checkpoint whose inputs need no "
+        "gradient, "
         "as after frozen embeddings, and autograd leaves such a checkpoint out of the graph.",
         'checkpoint with use_reentrant=False: in Trainer, gradient_checkpointing_kwargs={"use_reentrant": False}. '
         "Or call model.enable_input_require_grads().",

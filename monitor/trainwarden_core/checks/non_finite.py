@@ -98,7 +98,10 @@ def _bad_weights(now: Snapshot, names: frozenset[str]) -> Problem:
     if now.moment == "start":
         fix = "initialise or load them: memory from to_empty() or torch.empty() holds anything."
     else:
-        fix = "check the optimizer's arithmetic: in float16, Adam's eps of 1e-8 is zero. Keep trainable weights in float32."
+        fix = (
+            "check the optimizer's arithmetic: in float16, Adam's eps of 1e-8 is zero. Keep trainable weights in "
+            "float32."
+        )
     return Problem(
         f"{share(names, now.model.trainable)} hold NaN or infinity: {listed(names)}.", fix, "critical", names
     )

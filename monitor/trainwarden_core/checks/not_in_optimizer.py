@@ -77,12 +77,14 @@ def _problem(now: Snapshot, holdings: Holdings, names: frozenset[str]) -> Proble
     if holdings.strays:
         message = (
             f"The optimizer does not hold {listed(names)}, which will never move. It holds "
-            f"{counted(len(holdings.strays), 'tensor')} that the model no longer has, so they were replaced after it was built."
+            f"{counted(len(holdings.strays), 'tensor')} that the model no longer has, so they were replaced after "
+            "it was built."
         )
         fix = "build the optimizer last: after any resize, new head, copy or wrapping of the model."
     elif whole:
         message = (
-            f"The {adapters(whole)} gets gradients, but the optimizer holds none of its {counted(len(names), 'tensor')}, "
+            f"The {adapters(whole)} gets gradients, but the optimizer holds none of its "
+            f"{counted(len(names), 'tensor')}, "
             "so it never moves. It was frozen or absent when the optimizer was built."
         )
         others = sorted(whole | {name for name in held if name})
@@ -94,5 +96,8 @@ def _problem(now: Snapshot, holdings: Holdings, names: frozenset[str]) -> Proble
         )
     else:
         message = f"{listed(names)} gets gradients, but no optimizer holds it, so it never moves."
-        fix = "build the optimizer after unfreezing, or call optimizer.add_param_group; if it should not train, freeze it."
+        fix = (
+            "build the optimizer after unfreezing, or call optimizer.add_param_group; if it should not train, "
+            "freeze it."
+        )
     return Problem(message, fix, "critical", names)

@@ -3,8 +3,8 @@
 **Why.** If gradients are not averaged, each rank trains a model of its own on its share of the data, and only rank 0's
 is saved.
 
-**How it breaks.** The loss calls the model inside the DDP wrapper, so the reduction is never armed. A parameter is added
-or thawed after wrapping. One rank alone clips, skips or steps.
+**How it breaks.** The loss calls the model inside the DDP wrapper, so the reduction is never armed. A parameter is
+added or thawed after wrapping. One rank alone clips, skips or steps.
 
 **What is left in peace.** Sharded weights, and ranks without DDP whose weights differed from the start.
 

@@ -126,7 +126,8 @@ def _deadlocked(now: Snapshot, zero: frozenset[str]) -> Problem | None:
     frozen = blockers - now.model.trainable
     cause = f"{listed(frozen)} is all zero and frozen" if frozen else f"{listed(blockers)} are all zero"
     return Problem(
-        f"{_zeros(now, frozenset(stuck))}, and always will: each is multiplied by a factor that cannot leave zero. {cause}.",
+        f"{_zeros(now, frozenset(stuck))}, and always will: each is multiplied by a factor that cannot leave "
+        f"zero. {cause}.",
         "start one factor of each product at random, as LoRA does with lora_A, and keep the zero one trainable. After "
         "to_empty() or a custom initialisation, initialise the adapter again.",
         "critical",

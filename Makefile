@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Installed first and alone, so that pip takes a CPU build wherever it is set up to find one.
+TORCH ?= torch==2.13.0
+PY := $(VENV)/bin/python
+PIP := $(PY) -m pip install --quiet
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: demo test test-oldest lint bench bench-service sound-runs docs dashboards
+
+$(VENV)/.product: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "pip>=25.1"
+	$(PIP) $(TORCH)
+	$(PIP) --editable ".[all]"
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.product
+	DS_BUILD_OPS=0 $(PIP) --group test --group lint
+	touch $@
+
+demo: $(VENV)/.product
+	$(VENV)/bin/trainwarden demo $(ARGS)
+
+test: $(VENV)/.tools
+	$(PY) -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.tools
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	$(VENV)/bin/lint-imports
+
+bench: $(VENV)/.tools
+	$(PY) -m benchmarks.overhead $(ARGS)
+	$(PY) -m benchmarks.memory
+
+docs: $(VENV)/.product
+	$(VENV)/bin/trainwarden checks --markdown > docs/checks.md
+
+dashboards: $(VENV)/.tools
+	$(PY) -m dashboards.generate

@@ -1,0 +1,50 @@
+"""List the checks, or explain one."""
+
+import argparse
+import shutil
+import textwrap
+
+from trainwarden.cli.errors import CommandError
+from trainwarden_core.checking import catalogue
+from trainwarden_core.ignoring import spelled
+
+_INTRODUCTION = """\
+# Checks
+
+Each check is an invariant of any sound run. `trainwarden checks ID` prints its section; `make docs` generates this page
+from the checks' source files, where every threshold stands with its reason.
+
+| Severity | Meaning |
+|---|---|
+| critical | The run is not doing what its author meant. |
+| warning | That is very likely so, or the run is being damaged. |
+| info | Odd, but with an innocent reading. It is silent until the summary and pages no one. |
+
+| Check | What must hold |
+|---|---|"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", nargs="?", metavar="ID", help="the check to explain")
+    parser.add_argument("--markdown", action="store_true", help="print the whole catalogue as a page")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    checks = catalogue()
+    width = min(shutil.get_terminal_size().columns, 100)
+    if arguments.markdown:
+        print(_INTRODUCTION)
+        print(*(f"| [`{check.id}`](#{check.id}) | {check.invariant} |" for check in checks.values()), sep="\n")
+        print(*(f"\n## {check.id}\n\n{check.page}" for check in checks.values()), sep="\n")
+    elif arguments.id:
+        try:
+            check = checks[spelled(arguments.id, checks, "check")]
+        except ValueError as error:
+            raise CommandError(str(error)) from error
+        paragraphs = f"{check.id}: {check.page}".replace("**", "").split("\n\n")
+        print(*(textwrap.fill(paragraph, width, break_on_hyphens=False) for paragraph in paragraphs), sep="\n\n")
+    else:
+        pad = max(map(len, checks)) + 2
+        for check in checks.values():
+            print(textwrap.fill(f"{check.id:{pad}}{check.invariant}", max(width, 60), subsequent_indent=" " * pad))
+    return 0
