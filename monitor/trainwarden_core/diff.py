@@ -41,12 +41,14 @@ class Comparison:
         self._span = (0, 0)
         self._notes: dict[str, None] = {}
         layouts: tuple[Layout | None, Layout | None] | None = None
-        alignment = None
         for a, b in self._common_steps():
-            if alignment is None or not (layouts and layouts[0] is a.layout and layouts[1] is b.layout):
+            if layouts is None or layouts[0] is not a.layout or layouts[1] is not b.layout:
                 layouts, alignment = (a.layout, b.layout), _align(a.layout, b.layout)
+                same_order = all(position_a == position_b for _, position_a, position_b in alignment)
             self.compared += 1
             self._span = (self._span[0] or a.record.step, a.record.step)
+            if same_order and a.record.norms == b.record.norms:
+                continue
             if parting := self._part(a, b, alignment):
                 self.parting = parting
                 break
@@ -167,7 +169,7 @@ def _changed(a: Mapping[str, str], b: Mapping[str, str]) -> list[str]:
     return [
         f"  {name}: {a.get(name, 'absent')} in A, {b.get(name, 'absent')} in B"
         for name in sorted({*a, *b})
-        if a.get(name) != b.get(name)
+        if a.get(name, "null") != b.get(name, "null")
     ]
 
 

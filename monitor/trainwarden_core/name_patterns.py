@@ -1,6 +1,7 @@
 """Many parameter names as a few patterns."""
 
 from collections.abc import Iterable
+from itertools import zip_longest
 
 from trainwarden_core.findings import number_ranges
 
@@ -10,9 +11,11 @@ _Segments = tuple[str, ...]
 def fold_names(names: Iterable[str]) -> list[str]:
     """Patterns such as `layers.{0..29}.{q_proj,v_proj}.bias`, which expand to exactly these names."""
     rows = list(dict.fromkeys(tuple(name.split(".")) for name in names))
+    columns = [set(column) for column in zip_longest(*rows, fillvalue="")]
     for numeric in (True, False):
-        for position in reversed(range(max(map(len, rows), default=0))):
-            rows = _fold_at(rows, position, numeric)
+        for position in reversed(range(len(columns))):
+            if sum(segment.isdecimal() == numeric for segment in columns[position]) > 1:
+                rows = _fold_at(rows, position, numeric)
     return [".".join(row) for row in rows]
 
 

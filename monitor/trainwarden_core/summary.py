@@ -17,7 +17,7 @@ from trainwarden_core.runs import JournalRun
 Status = Literal["running", "finished", "stopped", "failed", "stalled", "lost"]
 
 _LOST_AFTER_SECONDS = 120
-_LOST_AFTER_HEARTBEATS = 4
+_LOST_AFTER_HEARTBEATS = 8
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):

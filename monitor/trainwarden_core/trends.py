@@ -31,7 +31,7 @@ class Trend:
         elif self.logarithmic and value <= 0:
             self.mark(column, "0")
         else:
-            height = math.log(value) if self.logarithmic else value
+            height = math.log(value) if self.logarithmic else value / 2  # So that any range is finite.
             self.highs[column] = max(height, self.highs.get(column, height))
 
     def mark(self, column: int, mark: str) -> None:

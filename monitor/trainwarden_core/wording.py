@@ -20,6 +20,7 @@ NORM_CAVEATS = {
 
 # Control characters but the line feed, and those that reorder text.
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CODE = re.compile(r"`([^`]+)`|(?<![\w.])[\w.]*\{[\w.,]+\}(?:\.(?:\w+|\{[\w.,]+\}))*")
 
 
 def printable(text: str) -> str:
@@ -28,8 +29,8 @@ def printable(text: str) -> str:
 
 
 def marked_up(text: str) -> str:
-    """Text as HTML, with what stands between backticks as code."""
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text))
+    """Text as HTML, with name patterns and what stands between backticks as code."""
+    return _CODE.sub(lambda match: f"<code>{match[1] or match[0]}</code>", html.escape(text))
 
 
 def counted(count: int, noun: str) -> str:

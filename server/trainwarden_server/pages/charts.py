@@ -13,7 +13,9 @@ from trainwarden_server.store.rollups import Mark, Point
 
 _MOST_NORM_CHARTS = 11
 _MOST_LANES = 60
-_ACTIVITY = {"training": Mark.TRAINING, "idle": Mark.IDLE, "frozen": Mark.FROZEN}
+_LARGEST_DRAWN = 1e300
+"""An axis needs room above its largest value."""
+_GRADIENT = Mark.VALUE | Mark.ZERO | Mark.NON_FINITE | Mark.SKIPPED
 
 
 class Charts(NamedTuple):
@@ -43,7 +45,7 @@ def run_charts(history: History, last: int, findings: Sequence[Finding]) -> Char
         "loss": _series(history.loss),
         "norms": [{"adapter": name, **_series(history.adapters[name])} for name in adapters[:_MOST_NORM_CHARTS]],
         "heat": heat_map(history),
-        "timeline": {"rows": lanes, "states": [_states(history.adapters[name], _ACTIVITY) for name in lanes]},
+        "timeline": {"rows": lanes, "states": [list(map(_activity, history.adapters[name])) for name in lanes]},
     }
     caveats = _caveats(history, columns)
     return Charts(data, history.width, len(adapters), len(history.parameters), sightings(history, columns), caveats)
@@ -59,15 +61,24 @@ def _caveats(history: History, columns: Sequence[tuple[int, int]]) -> list[str]:
 
 def _series(points: Sequence[Point]) -> dict[str, Any]:
     def rounded(value: float | None) -> float | None:
-        return value and float(f"{value:.5g}")
+        return value and float(f"{min(max(value, -_LARGEST_DRAWN), _LARGEST_DRAWN):.5g}")
 
     return {
         "low": [rounded(point.low) for point in points],
         "mean": [rounded(point.mean) for point in points],
         "high": [rounded(point.high) for point in points],
-        "states": _states(points, STATES),
+        "states": [[state for state, mark in STATES.items() if point.marks & mark] for point in points],
     }
 
 
-def _states(points: Sequence[Point], marks: dict[str, Mark]) -> list[list[str]]:
-    return [[state for state, mark in marks.items() if point.marks & mark] for point in points]
+def _activity(point: Point) -> list[str]:
+    training, idle = bool(point.marks & Mark.TRAINING), bool(point.marks & Mark.IDLE)
+    # Such as one that was frozen between its forward pass and backward.
+    cut_off = training and not idle and bool(point.marks & Mark.MISSING)
+    states = {
+        "training": training and (not cut_off or point.marks & _GRADIENT),
+        "missing": cut_off,
+        "idle": idle,
+        "frozen": point.marks & Mark.FROZEN,
+    }
+    return [state for state, holds in states.items() if holds]

@@ -21,6 +21,6 @@ def standalone_page(journals: JournalRun, run: Run) -> str:
     ):
         for path in journals.paths.values():
             store.follow_journal(path)
-        # A new store has not listened for long enough to tell a lost run from a live one.
+        # The store tells silence by a file's age, and a copy of a lost run's journal is new.
         detail = replace(store.run(run.id), **asdict(run))
         return render("run.html", root=None, **run_page(store, detail))

@@ -56,6 +56,7 @@ def heat_map(history: History) -> dict[str, Any] | None:
 
 
 def sightings(history: History, columns: Sequence[tuple[int, int]]) -> list[Sighting]:
+    """The most widespread first."""
     found = []
     for state, mark in STATES.items():
         seen = (history.marks & int(mark)) > 0
@@ -63,7 +64,7 @@ def sightings(history: History, columns: Sequence[tuple[int, int]]) -> list[Sigh
             edges = np.flatnonzero(np.diff(seen.any(axis=0), prepend=False, append=False))
             spans = [(columns[begin][0], columns[end - 1][1]) for begin, end in edges.reshape(-1, 2)]
             found.append(Sighting(state, len(names), fold_names(names), spans))
-    return found
+    return sorted(found, key=lambda each: -each.tensors * sum(last - first + 1 for first, last in each.spans))
 
 
 def _rows(parameters: Sequence[Parameter]) -> list[tuple[str, list[int]]]:

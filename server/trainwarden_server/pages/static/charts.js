@@ -6,9 +6,8 @@
     zero: "exactly zero", missing: "no gradient", "non-finite": "NaN or infinite", skipped: "overflow, skipped",
     training: "active and trainable", idle: "trainable, not active", frozen: "active, frozen",
   };
-  const HATCHED = ["missing", "idle"];
   const THINNEST_MARK = 3; // Pixels, so that one bad column of hundreds is seen.
-  const LETTER_WIDTH = 6.5;
+  const LETTER_WIDTH = 6.5; // Pixels, in a row's label.
   const cursors = new Map(); // By canvas id. They outlive a redraw.
   const charts = [];
   let data, zoomable, colours, fills;
@@ -25,7 +24,7 @@
     const style = getComputedStyle(document.documentElement);
     const names = ["card", "text", "muted", "rule", "accent", "critical", "warning", "ramp-low", "ramp-high", ...Object.keys(WORDS)];
     colours = Object.fromEntries(names.map((name) => [name, style.getPropertyValue(`--${name}`).trim()]));
-    fills = { ...colours, ...Object.fromEntries(HATCHED.map((state) => [state, hatching(colours[state])])) };
+    fills = { ...colours, missing: hatching(colours.missing) };
     Chart.defaults.color = colours.muted;
     Chart.defaults.borderColor = colours.rule;
     Chart.defaults.font.family = style.fontFamily;
@@ -243,7 +242,7 @@
         font: { size: clamp(rowHeight - 1, 10, 12) },
         callback(row) {
           // Where rows are too low for all labels, those of numbered layers give way.
-          if (rowHeight < 11 && /[13579]$/.test(names[row])) return "";
+          if (rowHeight < 11 && row % 2 && /\d$/.test(names[row])) return "";
           const most = room(this.chart);
           const head = Math.floor(most / 3);
           return names[row].length > most ? `${names[row].slice(0, head)}…${names[row].slice(head + 1 - most)}` : names[row];
@@ -256,20 +255,22 @@
   function addHeatMap(canvas, { rows, sizes, levels, counts }) {
     const sorted = Float64Array.from(levels.flat().filter((level) => level !== null)).sort();
     // The lowest values may be rounding noise, which would flatten the rest. The highest are spikes, and stay.
-    const [low, high] = [sorted[Math.floor(sorted.length * 0.05)], sorted.at(-1)];
+    // The ramp spans a factor of ten at least, so that steady norms look steady.
+    const high = sorted.at(-1);
+    const low = Math.min(sorted[Math.floor(sorted.length * 0.05)], high - 1);
     const shades = ramp(32);
     const legend = document.getElementById("ramp");
     if (sorted.length) legend.querySelectorAll("span").forEach((label, end) => (label.textContent = figure(Number((10 ** [low, high][end]).toPrecision(2)))));
     else legend?.remove();
     const statesAt = (row, column) => Object.entries(counts).map(([state, count]) => [state, count[row][column]]).filter(([, count]) => count);
-    addRowChart(canvas, rows, clamp(Math.floor(420 / rows.length), 7, 28), {
+    addRowChart(canvas, rows, clamp(Math.floor(420 / rows.length), 7, 22), {
       paint(chart) {
         const boxes = data.columns.map((_, column) => columnBox(chart, column));
         levels.forEach((cells, row) => {
           const [top, height] = rowBox(chart, row, rows.length);
           cells.forEach((level, column) => {
             if (level === null) return;
-            chart.ctx.fillStyle = shades[Math.round(31 * (high > low ? clamp((level - low) / (high - low), 0, 1) : 0.5))];
+            chart.ctx.fillStyle = shades[Math.round(31 * clamp((level - low) / (high - low), 0, 1))];
             chart.ctx.fillRect(boxes[column][0], top, boxes[column][1], height);
           });
           cells.forEach((_, column) => {

@@ -6,7 +6,7 @@
   const main = document.querySelector("main");
   const connection = document.getElementById("connection");
   const regions = (page) => [...page.querySelectorAll("[data-live]")];
-  // As the service sent them. Drawing changes the live copies, so the first refresh always swaps the charts.
+  // As last sent. The live copies differ from that once a chart is drawn or a section is opened.
   const sent = new Map(regions(document).map((region) => [region.id, region.innerHTML]));
 
   function showAddress() {

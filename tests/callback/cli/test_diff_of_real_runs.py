@@ -1,0 +1,32 @@
+"""`diff` on the journals of real Trainer runs."""
+
+import pytest
+
+from tests.support.training import class_rows, head_only_model, train
+from trainwarden.cli import main
+
+
+@pytest.fixture
+def diff(tmp_path, monkeypatch, capsys):
+    def train_and_compare(**broken_by_name):
+        for name, broken in broken_by_name.items():
+            monkeypatch.setenv("TRAINWARDEN_RUN_NAME", name)
+            train(tmp_path, head_only_model(broken), class_rows())
+        capsys.readouterr()
+        return main(["diff", *broken_by_name]), capsys.readouterr().out
+
+    return train_and_compare
+
+
+def test_the_head_only_run_parts_from_its_fixed_twin_at_step_1_in_the_encoder(diff):
+    code, out = diff(broken=True, fixed=False)
+    assert code == 1
+    assert "Gradients part at step 1," in out
+    assert "no gradient in A, a gradient in B\n    bert.encoder.layer.{0,1}.attention." in out
+    assert "classifier" not in out
+
+
+def test_two_identical_runs_agree(diff):
+    code, out = diff(first=False, second=False)
+    assert code == 0
+    assert "Gradients agree at steps 1 to 5" in out

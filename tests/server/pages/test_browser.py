@@ -1,0 +1,218 @@
+"""The pages in Chromium. Every test also fails on a console error, or a request to anywhere else."""
+
+import math
+import time
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium, painted
+from tests.support.journals import MadeUpRun, lora_parameters
+from tests.support.proxy import Proxy
+from tests.support.service import live_service
+from trainwarden.cli import main
+from trainwarden_core import norms
+from trainwarden_core.records import Coverage
+from trainwarden_server.security import Access
+
+STATES = ("zero", "missing", "non-finite")
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def service(data_dir):
+    with live_service(follow=data_dir) as service:
+        yield service
+
+
+@pytest.fixture
+def page(browser, service):
+    """Closed before the service is, so that no refresh finds it gone."""
+    problems, hosts = [], set()
+    with browser.new_context() as context:
+        context.set_default_timeout(60_000)
+        page = context.new_page()
+        page.on("pageerror", problems.append)
+        page.on("dialog", lambda dialog: problems.append(dialog.message) or dialog.dismiss())
+        page.on("request", lambda request: hosts.add(urlsplit(request.url).netloc))
+        # Chromium logs the sign-in page's own status.
+        page.on(
+            "console", lambda m: m.type in ("error", "warning") and " 401 " not in m.text and problems.append(m.text)
+        )
+        yield page
+    assert problems == []
+    assert len(hosts) == 1
+
+
+@pytest.fixture
+def broken(data_dir):
+    run = MadeUpRun(data_dir, "broken", run="r")
+    for step, norm in enumerate([0.5, 0.6, 0.0, norms.MISSING, math.nan, 0.4]):
+        run.step(norm, loss=3 - step / 4)
+    run.finding(step=3)
+    return run
+
+
+def visit(page, service, run, query=""):
+    service.store.follow_journal(run.path)
+    page.goto(f"{service.url}/runs/{run.header.run}{query}")
+
+
+def test_charts_are_drawn_with_a_colour_for_each_state_in_light_and_dark(page, service, broken):
+    visit(page, service, broken)
+    backgrounds = set()
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+        assert painted(page, "loss", "accent", "critical", *STATES) == {"accent", "critical"}
+        assert painted(page, "norm-0", "accent", *STATES) == {"accent", *STATES}
+        assert painted(page, "heat", "ramp-high", *STATES) == {"ramp-high", *STATES}
+        assert painted(page, "timeline", "training", "idle") == {"training"}
+    assert len(backgrounds) == 2
+
+
+def test_a_live_run_updates_and_leaves_the_reader_alone(page, service, data_dir):
+    run = MadeUpRun(data_dir)
+    visit(page, service, run)
+    expect(page.locator(".verdict")).to_contain_text("No step yet")
+    page.locator("#ranks summary").click()
+    run.step()
+    run.writer.append(Coverage(unchecked={"no-supervision": "no labels"}))
+    expect(page.locator("#setup")).to_contain_text("no labels")
+    expect(page.locator("#ranks table")).to_be_visible()
+    expect(page.locator("#ranks summary")).to_be_focused()
+    assert painted(page, "heat", *STATES) == set()
+    run.step(0.0)
+    run.finding()
+    expect(page.locator(".verdict")).to_contain_text("Broken since step 2")
+    expect(page).to_have_title("made-up: Broken since step 2 · trainwarden")
+    assert painted(page, "heat", *STATES) == {"zero"}
+
+
+def test_the_empty_list_gives_this_address_and_shows_a_run_when_it_starts(page, service, data_dir):
+    page.goto(service.url)
+    expect(page.locator("main")).to_contain_text(f"TRAINWARDEN_URL={service.url} python")
+    run = MadeUpRun(data_dir, "newcomer")
+    run.step(loss=2.0)
+    run.step(loss=1.0)
+    expect(page.get_by_role("row", name="newcomer").locator("polyline")).to_have_attribute("points", "0,0 100,100")
+
+
+def test_names_and_messages_stay_text(page, service, data_dir, tmp_path):
+    text = "\"'></script><script>alert(1)</script><img src=x onerror=alert(2)>"
+    facts = {"project": text, "user": text, "host": text, "versions": {text: text}, "arguments": {text: text}}
+    run = MadeUpRun(data_dir, "<script>", lora_parameters(adapter=text), job={text: text}, **facts)
+    run.step(0.0)
+    run.finding(text, adapter=text, message=f"`{text}`", fix=text, parameters=(text,), evidence={text: text})
+    run.writer.append(Coverage(unchecked={text: text}))
+    run.end("failed", text)
+    service.store.follow_journal(run.path)
+    page.goto(service.url)
+    expect(page.locator("main img, main script")).to_have_count(0)
+    page.get_by_role("link", name="<script>", exact=True).click()
+
+    def stays_text(page):
+        expect(page.locator("h1")).to_have_text("<script>")
+        expect(page.locator(".finding p code")).to_have_text(text)
+        expect(page.locator("main img, main script:not(#chart-data)")).to_have_count(0)
+        page.wait_for_load_state()
+        assert painted(page, "heat", "zero") == {"zero"}
+
+    stays_text(page)
+    main(["report", "--html", str(tmp_path / "report.html")])
+    with page.context.new_page() as saved:
+        saved.goto((tmp_path / "report.html").as_uri())
+        stays_text(saved)
+
+
+def test_a_finding_is_acknowledged_by_keyboard_and_the_alert_clears(page, service, broken):
+    visit(page, service, broken)
+    page.get_by_text("Acknowledge", exact=True).press("Enter")
+    page.keyboard.press("Tab")
+    page.keyboard.type("<b>frozen</b> on purpose")
+    page.keyboard.press("Enter")
+    expect(page.locator(".verdict h2")).to_have_text("Acknowledged")
+    expect(page.locator(".finding")).to_contain_text("<b>frozen</b> on purpose")
+    assert service.get("runs")["runs"][0]["severity"] is None
+    page.get_by_text("Withdraw the acknowledgement").click()
+    page.get_by_role("button", name="Raise the alert again").click()
+    expect(page.locator(".verdict h2")).to_have_text("Broken since step 3")
+
+
+def test_the_keyboard_reads_a_chart_and_zooms_in_on_one_zero_step(page, service, data_dir):
+    run = MadeUpRun(data_dir)
+    for step in range(1, 1_001):
+        run.step(0.0 if step == 998 else 0.5)
+    run.end()
+    visit(page, service, run)
+    assert painted(page, "heat", "zero") == {"zero"}
+    for key in ("End", "ArrowDown"):
+        page.locator("#heat").press(key)
+    expect(page.locator("output[for=heat]")).to_contain_text(
+        "1,000: layers.1, exactly zero in 2 of 2, largest norm 0.5"
+    )
+    page.keyboard.press("Enter")
+    expect(page.locator(".sighting")).to_contain_text("at step 998.")
+
+
+def test_nothing_overflows_a_phone(page, service, data_dir):
+    run = MadeUpRun(data_dir, "n" * 200, lora_parameters(adapter="a" * 200), project="p" * 200, host="h" * 200)
+    run.step(0.0)
+    run.finding(message="m" * 300, parameters=("t" * 300,), evidence={"k" * 200: "v" * 200})
+    page.set_viewport_size({"width": 360, "height": 700})
+    visit(page, service, run)
+    page.locator("details").evaluate_all("(all) => all.forEach((details) => (details.open = true))")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.goto(service.url)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_everything_stays_under_a_proxys_prefix(page, broken):
+    with live_service() as service, Proxy(service.url, prefix="/user/ada/proxy") as proxy:
+        service.send(broken)
+        page.goto(f"{proxy.url}/")
+        page.get_by_role("button", name="Filter").click()
+        page.get_by_role("link", name="broken").click()
+        page.get_by_text("Acknowledge", exact=True).click()
+        page.get_by_label("Why is this acceptable?").fill("known")
+        page.get_by_role("button", name="Clear the alert").click()
+        expect(page.locator(".verdict h2")).to_have_text("Acknowledged")
+        page.wait_for_load_state()
+        assert page.url == f"{proxy.url}/runs/r"
+        assert painted(page, "heat", "zero") == {"zero"}
+        page.get_by_role("link", name="All runs").click()
+        expect(page).to_have_url(f"{proxy.url}/")
+        page.close()
+
+
+def test_a_read_only_visitor_can_sign_out_but_not_acknowledge(page, broken):
+    with live_service(access=Access(tokens={"reader-token": "read-only"})) as service:
+        visit(page, service, broken)
+        page.get_by_label("Token").fill("reader-token")
+        page.keyboard.press("Enter")
+        expect(page.locator(".finding")).to_be_visible()
+        expect(page.get_by_text("Acknowledge", exact=True)).to_have_count(0)
+        page.get_by_role("button", name="Sign out").click()
+        expect(page.get_by_label("Token")).to_be_visible()
+
+
+def test_the_html_report_is_one_file_that_draws_the_same_charts(page, broken, tmp_path, monkeypatch):
+    later, requests = time.time() + 3_600, []
+    with monkeypatch.context() as patched:
+        patched.setattr(time, "time", lambda: later)
+        assert main(["report", "--html", str(tmp_path / "report.html")]) == 1
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((tmp_path / "report.html").as_uri())
+    expect(page.locator(".verdict h2")).to_have_text("Broken since step 3")
+    expect(page.locator(".status")).to_have_text("lost")
+    expect(page.locator("a, form")).to_have_count(0)
+    assert painted(page, "heat", *STATES) == set(STATES)
+    assert requests == [page.url]

@@ -1,0 +1,211 @@
+"""What the pages say, read without a browser."""
+
+import html
+import json
+import math
+import re
+
+import pytest
+from msgspec.structs import replace
+
+from tests.support.journals import MadeUpRun, lora_parameters
+from tests.support.service import live_service
+from trainwarden.cli import main
+from trainwarden_core import norms
+from trainwarden_core.records import NO_ADAPTER, Coverage, Parameter
+from trainwarden_server.pages.heat_map import layer_of
+
+
+@pytest.fixture
+def service():
+    with live_service() as service:
+        yield service
+
+
+def text(service, path, status=200):
+    answer = service.client.get(path)
+    assert answer.status_code == status
+    return " ".join(html.unescape(re.sub(r"<script.*?</script>|<[^>]*>", "", answer.text, flags=re.S)).split())
+
+
+def page_of(service, run):
+    service.send(run)
+    return text(service, f"/runs/{run.header.run}")
+
+
+def chart_data(service, path):
+    return json.loads(re.search(r'id="chart-data"[^>]*>(.*?)</script>', service.client.get(path).text)[1])
+
+
+def in_order(page, *parts):
+    return re.search(".*".join(map(re.escape, parts)), page) is not None
+
+
+def test_with_no_runs_the_list_shows_how_to_send_one(service):
+    assert in_order(text(service, "/"), "No runs yet", "MonitorCallback()", "TRAINWARDEN_URL=", "trainwarden sync")
+
+
+def test_runs_are_listed_worst_first_and_can_be_filtered(service, data_dir):
+    for name, severity, project in [("first", "warning", "x"), ("second", "critical", "y"), ("third", "info", "x")]:
+        run = MadeUpRun(data_dir, name, project=project)
+        run.step()
+        run.finding(severity=severity)
+        service.send(run)
+
+    def names(query):
+        return re.findall(r'<a href="runs/\w+">(\w+)</a>', service.client.get(f"/?{query}").text)
+
+    assert in_order(text(service, "/"), "second", "Broken since step 1", "first", "Suspect", "third", "No open alert")
+    assert names("project=x&status=") == ["first", "third"]
+    assert names("severity=critical") == names("search=+SEC+") == ["second"]
+    assert "No run matches" in text(service, "/?user=nobody")
+
+
+def test_the_list_is_paged_and_keeps_its_filters(service, data_dir):
+    for _ in range(51):
+        run = MadeUpRun(data_dir, "sweep")
+        run.end()
+        service.store.follow_journal(run.path)
+    assert 'href="?search=sweep&amp;page=2"' in service.client.get("/?search=sweep").text
+    assert service.client.get("/?search=sweep&page=2").text.count('href="runs/') == 1
+
+
+def test_a_run_gives_its_verdict_then_findings_then_the_rest(service, data_dir):
+    run = MadeUpRun(data_dir, versions={"peft": "0.17"}, arguments={"fsdp": {"version": 1}}, host="node7")
+    run.step(0.0)
+    run.finding()
+    run.writer.append(Coverage(unchecked={"no-supervision": "the loop passes no labels"}))
+    assert in_order(
+        page_of(service, run),
+        "Broken since step 1",
+        "exactly zero. Fix: turn checkpointing off.",
+        "Exactly zero in 4 of 4 tensors, at step 1",
+        "float32 on cpu",
+        "no-supervision: the loop passes no labels",
+        "peft 0.17",
+        "fsdp.version1",
+        "node7",
+    )
+
+
+def test_a_long_run_keeps_a_single_spike_zero_and_nan(service, data_dir):
+    run = MadeUpRun(data_dir, run="r")
+    odd = {700: 1_000.0, 1_500: 0.0, 2_100: [0.5, 0.5, 0.5, math.nan], 2_900: [norms.MISSING, 0.5, 0.5, 0.5]}
+    for step in range(1, 3_001):
+        run.step(odd.get(step, 0.5))
+    service.send(run)
+    data = chart_data(service, "/runs/r")
+
+    def steps_where(values, wanted):
+        columns = [column for column, value in zip(data["columns"], values, strict=True) if value == wanted]
+        return [next((step for step in odd if first <= step <= last), None) for first, last in columns]
+
+    assert len(data["columns"]) <= 400
+    assert (data["columns"][0][0], data["columns"][-1][1]) == (1, 3_000)
+    assert steps_where(data["norms"][0]["high"], 2_000) == steps_where(data["heat"]["levels"][0], 3) == [700]
+    counts = data["heat"]["counts"]
+    assert steps_where(data["norms"][0]["states"], ["zero"]) == steps_where(counts["zero"][0], 2) == [1_500]
+    assert [steps_where(row, 1) for row in counts["non-finite"]] == [[], [2_100]]
+    assert [steps_where(row, 1) for row in counts["missing"]] == [[2_900], []]
+    assert "Exactly zero in 4 of 4 tensors, at step 1,500." in text(service, "/runs/r?first=1,490&last=+1510")
+
+
+def test_very_many_layers_share_rows_and_keep_their_faults(service, data_dir):
+    run = MadeUpRun(data_dir, run="r", parameters=lora_parameters(600))
+    run.step([0.5] * 599 + [0.0])
+    service.send(run)
+    heat = chart_data(service, "/runs/r")["heat"]
+    assert (len(heat["rows"]), heat["rows"][-1]) == (100, "layers.297 to layers.299")
+    assert heat["counts"]["zero"] == [[0]] * 99 + [[1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "adapter", "layer"),
+    [
+        ("model.layers.3.mlp.experts.7.up.lora_A.a.weight", "a", "model.layers.3"),
+        ("model.classifier.modules_to_save.a.dense.weight", "a", "model.classifier"),
+        ("model.lm_head.lora_B.model.weight", "model", "model.lm_head"),
+        ("model.lm_head.lora_B.0.weight", "0", "model.lm_head"),
+        ("lm_head.weight", None, "lm_head"),
+        ("scale", None, "scale"),
+    ],
+)
+def test_a_tensor_belongs_to_its_layer_or_module(name, adapter, layer):
+    common = {"shape": (), "dtype": "float32", "device": "cpu", "requires_grad": True, "tracked": True}
+    assert layer_of(Parameter(name=name, adapter=adapter, **common)) == layer
+
+
+def test_the_timeline_sets_active_against_trainable(service, data_dir):
+    head = replace(lora_parameters()[1], name="head.weight", adapter=None)
+    run = MadeUpRun(data_dir, run="r", parameters=[*lora_parameters(2, "a"), *lora_parameters(2, "b")[1:], head])
+    run.step()
+    run.step([norms.MISSING, norms.MISSING, 0.5, 0.5, 0.5])
+    run.adapters = ("b",)
+    run.step([0.5, 0.5, norms.FROZEN, norms.FROZEN, 0.5])
+    service.send(run)
+    data = chart_data(service, "/runs/r")
+    assert dict(zip(*data["timeline"].values(), strict=True)) == {
+        "a": [["training"], ["missing"], ["idle"]],
+        "b": [["training"], ["training"], ["frozen"]],
+    }
+    assert {series["adapter"] for series in data["norms"]} == {"a", "b", NO_ADAPTER}
+
+
+def test_the_tree_starts_with_what_a_finding_names_and_then_the_rarest(service, data_dir):
+    embedding, a, b, *others = lora_parameters()
+    run = MadeUpRun(
+        data_dir, parameters=[embedding, *others, replace(a, device="meta", shape=(1,)), replace(b, dtype="float16")]
+    )
+    assert in_order(page_of(service, run), "float32 on meta", "float16 on cpu", "float32 on cpu")
+    run.finding("dtype-mismatch", parameters=(b.name,))
+    assert in_order(page_of(service, run), "float16 on cpu", f"named by dtype-mismatch {b.name}", "float32 on meta")
+
+
+@pytest.mark.parametrize(
+    ("header", "step", "label"),
+    [
+        ({"norms": "local"}, {}, "norms are rank-local"),
+        ({"norms": "shard", "shards": 2, "world_size": 2}, {}, "norms are partial"),
+        ({}, {"maybe_scaled": True}, "norms may be scaled"),
+        ({}, {"skipped": True, "norm": math.inf}, "Overflow, skipped by the scaler in 4 of 4 tensors"),
+    ],
+)
+def test_norms_that_need_care_are_labelled(service, data_dir, header, step, label):
+    run = MadeUpRun(data_dir, **header)
+    run.step(**step)
+    assert label in page_of(service, run)
+
+
+def test_a_request_that_cannot_be_met_names_the_cause(service, data_dir):
+    run = MadeUpRun(data_dir, run="r")
+    run.step()
+    run.finding()
+    service.send(run)
+    assert "No run has the id gone" in text(service, "/runs/gone", 404)
+    assert "first must be a whole number" in text(service, "/runs/r?first=1e3", 422)
+    assert "page must be a whole number" in text(service, "/?page=99999999999", 422)
+    assert "comes after the last" in text(service, "/runs/r?first=9&last=2", 422)
+    assert "No steps in this range" in text(service, "/runs/r?first=9")
+    assert service.client.get("/static/assets.py").status_code == 404
+    key = service.store.findings("r")[0].key
+    assert service.client.post("/runs/r/acknowledgements", data={"finding": key, "reason": " "}).status_code == 422
+    assert service.client.post("/runs/r/acknowledgements", data={"finding": 99, "reason": "x"}).status_code == 404
+    assert service.store.findings("r")[0].acknowledged is None
+
+
+def test_the_json_report_is_what_the_api_gives(service, data_dir, capsys):
+    for attempt, resumed_from in [(1, 0), (2, 1)]:
+        for rank in range(2):
+            run = MadeUpRun(data_dir, run="r", attempt=attempt, resumed_from=resumed_from, rank=rank, world_size=2)
+            run.step(loss=rank)
+            run.step(loss=rank)
+            run.finding()
+            run.end("stopped", "a critical finding")
+            service.send(run)
+    main(["report", "--json"])
+    report = json.loads(capsys.readouterr().out)
+    [listed], findings = service.get("runs")["runs"], service.get("runs/r/findings")["findings"]
+    assert report["run"].keys() == listed.keys()
+    assert {field for field in listed if listed[field] != report["run"][field] and not field.endswith("_at")} == set()
+    assert len(findings) == 2
+    assert all(ours.items() <= theirs.items() for ours, theirs in zip(report["findings"], findings, strict=True))
