@@ -8,7 +8,9 @@ from trainwarden_core.wording import counted
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _PEFT_PREFIX = re.compile(r"^(base_model\.model\.)+")
+_WITHIN_A_BLOCK = re.compile(r"(\.\d+)\..*")
 _PATTERNS_SHOWN = 3
+_LONGEST = 130
 
 
 def role(name: str) -> str:
@@ -17,10 +19,12 @@ def role(name: str) -> str:
 
 
 def listed(names: Iterable[str]) -> str:
-    """Such as `model.layers.{0..29}.{q_proj,v_proj}.weight`, with at most three such patterns."""
-    patterns = fold_names(sorted({_PEFT_PREFIX.sub("", name) or "the model" for name in names}))
-    hidden = len(patterns) - _PATTERNS_SHOWN
-    return joined([*patterns[:_PATTERNS_SHOWN], "others"] if hidden > 0 else patterns)
+    """Such as `model.layers.{0..29}.{q_proj,v_proj}.weight`. Where that is long, `model.layers.{0..29}.*`."""
+    short = sorted({_PEFT_PREFIX.sub("", name) or "the model" for name in names})
+    patterns = fold_names(short)
+    if len(patterns) > _PATTERNS_SHOWN or sum(map(len, patterns)) > _LONGEST:
+        patterns = fold_names(_WITHIN_A_BLOCK.sub(r"\1.*", name) for name in short)
+    return joined([*patterns[:_PATTERNS_SHOWN], "others"] if len(patterns) > _PATTERNS_SHOWN else patterns)
 
 
 def joined(parts: Iterable[str]) -> str:

@@ -1,15 +1,19 @@
 """Whether weights that were loaded reached the model."""
 
+import functools
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from trainwarden.probes.checkpoints import stored_tensors, weight_files
 from trainwarden.probes.inventory import Entry
-from trainwarden.probes.names import saved_form
-from trainwarden.probes.probe import Probe
+from trainwarden.probes.names import child_name, saved_form
+from trainwarden.probes.probe import Probe, Subject
+from trainwarden.probes.taps import Tap
 from trainwarden.probes.tensors import is_plain_float, sample
 from trainwarden.probes.window import Window
 from trainwarden_core.snapshot import Restore
@@ -20,7 +24,27 @@ VALUES_COMPARED = 64
 class RestoreProbe(Probe):
     name = "restores"
 
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._loaded: Restore | None = None
+        self._handle: RemovableHandle | None = None
+
+    def _after_load(self, module: nn.Module, keys: Any, *_: Any) -> None:
+        """A load that brings unknown keys and none for anything trainable was meant for these weights, and missed."""
+        trainable = self.subject.inventory.model.trainable
+        missing = {functools.reduce(child_name, key.split("."), "") for key in keys.missing_keys}
+        if keys.unexpected_keys and trainable and trainable <= missing:
+            self._loaded = Restore("the state dict that was loaded", len(trainable), tuple(trainable))
+
+    def seal(self, window: Window) -> None:
+        window.snapshot.restore, self._loaded = self._loaded, None
+
+    def close(self) -> None:
+        if self._handle:
+            self._handle.remove()
+
     def start(self, window: Window) -> None:
+        self._handle = self.subject.inventory.root.register_load_state_dict_post_hook(Tap(self._after_load))
         if (path := self.subject.resumed_from) is None:
             return
         try:

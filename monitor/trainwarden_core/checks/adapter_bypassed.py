@@ -36,9 +36,13 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
         return None
     off = now.adapters.merged | now.adapters.disabled
     names = frozenset().union(*(now.model.adapters.get(name, ()) for name in off))
-    # Disabling also freezes, so what counts is that an optimizer holds it and it has been trainable.
-    names = names.intersection(now.model.tracked) & now.stepping - now.learning if names else names
-    if memory.switched_off.count(names) >= STEPS_SWITCHED_OFF or (names and now.setup.needs_every_gradient):
+    # Disabling also freezes. It should train if an optimizer holds it, or if no other adapter trains in its place.
+    if names and ("adapter" in now.model.by_kind or off <= now.model.loaded_frozen):
+        names = names.intersection(now.model.tracked) & now.stepping
+    names = names - now.learning if names else names
+    if memory.switched_off.count(names) >= STEPS_SWITCHED_OFF or (
+        now.setup.needs_every_gradient and names & now.missing
+    ):
         return [_switched_off(now, names)]
     if not (memory.standing and now.silent.issuperset(memory.standing.parameters)):
         memory.standing = _gone_around(now, memory) if now.silent and now.calls else None

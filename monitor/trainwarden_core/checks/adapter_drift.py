@@ -123,7 +123,7 @@ def _thawed(now: Snapshot, memory: Memory) -> Iterator[Problem]:
 
 
 def _nothing_trains(now: Snapshot) -> Iterator[Problem]:
-    if "adapter" in now.model.by_kind or not now.adapters.active or now.frozen_early:
+    if "adapter" in now.model.by_kind or now.adapters.active <= now.adapters.disabled or now.frozen_early:
         return
     names = frozenset().union(*(now.model.adapters.get(name, ()) for name in now.adapters.active))
     if not names or (not names.isdisjoint(now.model.tracked) and now.learning):

@@ -1,0 +1,24 @@
+import torch
+
+from tests.support.training import alerts, batches, loop, token_rows, train, with_lora
+
+
+class UnsplitStream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(token_rows(16))
+
+
+def test_every_worker_yields_the_whole_stream(named):
+    named(loop(with_lora(), data=torch.utils.data.DataLoader(UnsplitStream(), batch_size=4, num_workers=2)), by_step=6)
+
+
+def test_data_set_that_ignores_its_index(tmp_path, named):
+    named(train(tmp_path, rows=token_rows(1) * 64), by_step=4)
+
+
+def test_two_updates_on_each_batch_are_sound():
+    assert not alerts(loop(with_lora(), data=[batch for batch in batches() for _ in range(2)]))
+
+
+def test_a_tiny_data_set_over_many_epochs_is_sound(tmp_path):
+    assert not alerts(train(tmp_path, rows=token_rows(2), per_device_train_batch_size=1, max_steps=16))

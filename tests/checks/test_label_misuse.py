@@ -1,0 +1,52 @@
+from torch import nn
+from transformers import T5Config, T5ForConditionalGeneration
+
+from tests.support.training import EOS, PAD, VOCABULARY, adam, alerts, batches, loop, token_rows, with_lora
+from trainwarden import watch
+
+
+def padded(label):
+    def pad(row):
+        fill = {"input_ids": PAD, "attention_mask": 0, "labels": label}
+        return {key: nn.functional.pad(values, (0, 5), value=fill[key]) for key, values in row.items()}
+
+    return batches([pad(row) for row in token_rows()])
+
+
+def shifted():
+    return batches([{"input_ids": row["input_ids"][:-1], "labels": row["input_ids"][1:]} for row in token_rows()])
+
+
+def test_padding_supervised(named):
+    named(loop(with_lora(), data=padded(PAD)))
+
+
+def test_shifted_twice(named):
+    named(loop(with_lora(), data=shifted()))
+
+
+def test_eos_masked(named):
+    data = [batch | {"labels": batch["labels"].masked_fill(batch["labels"] == EOS, -100)} for batch in batches()]
+    named(loop(with_lora(), data=data))
+
+
+def test_decoder_given_its_labels(named):
+    model = T5ForConditionalGeneration(
+        T5Config(vocab_size=VOCABULARY, d_model=16, d_ff=16, num_layers=1, num_heads=2, decoder_start_token_id=PAD)
+    )
+    named(loop(model, data=[batch | {"decoder_input_ids": batch["labels"]} for batch in batches()]))
+
+
+def test_masked_padding_is_sound():
+    assert not alerts(loop(with_lora(), data=padded(-100)))
+
+
+def test_shifted_labels_under_ones_own_loss_are_sound():
+    model = with_lora()
+    optimizer = adam(model)
+    with watch(model, optimizer) as monitor:
+        for batch in shifted():
+            nn.functional.cross_entropy(model(**batch).logits.mT, batch["labels"]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert not alerts(monitor)

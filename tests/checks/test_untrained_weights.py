@@ -1,0 +1,40 @@
+import pytest
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from tests.support.training import VOCABULARY, alerts, batches, class_rows, language_model, loop, token_rows, with_lora
+
+
+@pytest.fixture
+def pretrained(tmp_path):
+    language_model().save_pretrained(tmp_path / "pretrained")
+    return tmp_path / "pretrained"
+
+
+def with_a_new_token(pretrained, used, **config):
+    model, rows = AutoModelForCausalLM.from_pretrained(pretrained), token_rows()
+    model.resize_token_embeddings(VOCABULARY + 1, mean_resizing=False)
+    for row in rows if used else ():
+        row["input_ids"][3] = row["labels"][3] = VOCABULARY
+    return loop(with_lora(model, **config), data=batches(rows))
+
+
+def test_new_head_left_frozen(pretrained, named):
+    model = with_lora(AutoModelForSequenceClassification.from_pretrained(pretrained), task_type=None)
+    named(loop(model, data=batches(class_rows())))
+
+
+def test_new_token_left_frozen(pretrained, named):
+    named(with_a_new_token(pretrained, used=True))
+
+
+def test_a_new_head_that_trains_is_sound(pretrained):
+    model = with_lora(AutoModelForSequenceClassification.from_pretrained(pretrained), task_type="SEQ_CLS")
+    assert not alerts(loop(model, data=batches(class_rows())))
+
+
+def test_a_new_token_that_trains_is_sound(pretrained):
+    assert not alerts(with_a_new_token(pretrained, used=True, modules_to_save=["embed_tokens", "lm_head"]))
+
+
+def test_a_new_token_that_is_never_used_is_sound(pretrained):
+    assert not alerts(with_a_new_token(pretrained, used=False))
