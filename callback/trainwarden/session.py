@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from trainwarden import endings
 from trainwarden.errors import CriticalFindingError
@@ -59,6 +59,9 @@ class Session(Driver):
         inventory = Inventory(training.model, backend)
         for earlier in [session for session in endings.sessions if session.watches(inventory.root)]:
             earlier.close(End(outcome="stopped", reason="the model is being watched anew"))
+        self.engine = backend.optimizer
+        if self.engine:
+            training.optimizers, training.scaler, training.scaler_is_known = [self.engine], self.engine.scaler, True
         subject = Subject(
             inventory,
             backend,
@@ -86,9 +89,13 @@ class Session(Driver):
         self.phase: Phase = "starting"
         self.undo: list[Callable[[], None]] = []
         """Takes off the hooks that a subclass has put on."""
+        self.is_halting = False
+        self._backward_losses: list[Tensor] = []
         self._ledger: tuple[Ledger, Snapshot] | None = None
         self._connect()
         with self.guarded():
+            if self.engine:
+                self.undo += [self.engine.attach(), self.engine.register_step_pre_hook(self.engine_ready).remove]
             self.run.greet()
             self.run.judge(self.observer.start().read())
 
@@ -128,7 +135,27 @@ class Session(Driver):
         with contained("ending the run"):
             self.run.finish("stopped", f"the monitor raised {type(error).__name__}; training went on", quietly=True)
 
+    def add_loss(self, loss: Tensor) -> None:
+        """What a trainer runs backward on, already divided for accumulation. A step's loss is the sum of them."""
+        self._backward_losses.append(loss.detach().mean() if loss.dim() else loss.detach().clone())
+
+    def backward_returned(self) -> None:
+        if self.observer and not self.engine:
+            self.observer.gradients_ready()
+
+    def engine_ready(self) -> None:
+        """The one moment at which an engine's gradients are reduced, and neither clipped nor gone."""
+        with self.guarded():
+            if self.observer:
+                self.observer.gradients_ready()
+                self.observer.before_update(0)
+
     def end_step(self, observer: Observer, updated: bool, skipped: bool = False) -> Window:
+        if self._backward_losses:
+            snapshot, read = observer.window.snapshot, observer.window.fetch_scalars(self._backward_losses)
+            observer.window.later(lambda: setattr(snapshot, "loss", sum(read())))
+            self._backward_losses = []
+        skipped = skipped or (updated and self.engine is not None and self.engine.has_skipped)
         window = observer.end_step(updated, skipped)
         if window.is_ready():
             self.run.catch_up(wait=True)
@@ -144,7 +171,24 @@ class Session(Driver):
         if self.run.options.on_critical == "raise":
             self.close(HALTED)
             raise CriticalFindingError(self.run.critical)
+        self.is_halting = True
         return True
+
+    def training_ended(self) -> None:
+        """A trainer's normal end. Under "raise", a finding of the last steps is raised here."""
+        if self.observer is not None:
+            self.close(HALTED if self.is_halting else FINISHED)
+            if self.run.options.on_critical == "raise" and self.run.critical:
+                raise CriticalFindingError(self.run.critical)
+
+    def saved(self, path: Path) -> None:
+        """A trainer has saved. After training, no step is left at which "raise" could act, so it acts here."""
+        found = None
+        with contained("the check of this save"), contextlib.suppress(OSError, ValueError):
+            found = self.judge_save(path)
+        critical = [finding for finding in found or () if finding.severity == "critical"]
+        if critical and self.observer is None and self.run.options.on_critical == "raise":
+            raise CriticalFindingError(critical[0])
 
     def findings(self) -> list[Finding]:
         if self.run.pid == os.getpid():
@@ -192,7 +236,7 @@ class Session(Driver):
             self.end_step(observer, updated=False)
 
     def _detach(self) -> None:
-        observer, self.observer = self.observer, None
+        observer, self.observer, self.engine = self.observer, None, None
         with contained("removing the hooks"):
             while self.undo:
                 self.undo.pop()()

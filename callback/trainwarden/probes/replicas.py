@@ -49,7 +49,7 @@ class ReplicaProbe(Probe):
         def read() -> None:
             if fetched:
                 self._publish(snapshot.step, snapshot, fetched())
-            snapshot.peers = self._collect()
+            snapshot.peers = self._collect(before=snapshot.step)
             if snapshot.setup.sharded:
                 self._share_signs_of_life(snapshot)
 
@@ -65,10 +65,13 @@ class ReplicaProbe(Probe):
         self.subject.peers.put(f"step/{step}/{self.subject.peers.rank}", msgspec.msgpack.encode(message))
         self._waiting.append((step, message))
 
-    def _collect(self) -> list[PeerStep]:
+    def _collect(self, before: int) -> list[PeerStep]:
+        """Not the present step, which only the slower rank would find: all ranks then judge alike, and at once."""
         peers, compared = self.subject.peers, []
         other = (peers.rank + 1) % peers.world_size
-        while self._waiting and (data := peers.take(f"step/{self._waiting[0][0]}/{other}")) is not None:
+        while self._waiting and self._waiting[0][0] < before:
+            if (data := peers.take(f"step/{self._waiting[0][0]}/{other}")) is None:
+                break
             step, mine = self._waiting.popleft()
             theirs = msgspec.msgpack.decode(data, type=_Message)
             shared = [name for name in mine.weights if name in theirs.weights]

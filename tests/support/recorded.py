@@ -1,0 +1,27 @@
+"""What a run's journals say once its ranks are merged, as the report and the service see it."""
+
+import torch
+
+from trainwarden_core import norms
+from trainwarden_core.runs import find_run
+from trainwarden_core.summary import summarise_run
+
+
+def recorded_norms(folder):
+    """For each step, each tensor's norm by name."""
+    return [
+        dict(zip([p.name for p in step.layout.parameters if p.tracked], norms.unpack(step.record.norms), strict=True))
+        for step in find_run(folder).steps()
+    ]
+
+
+def recorded_steps(folder):
+    return [step.record for step in find_run(folder).steps()]
+
+
+def summary(folder):
+    return summarise_run(find_run(folder))
+
+
+def true_norms(model):
+    return {name: float(torch.norm(p.grad.float())) for name, p in model.named_parameters() if p.grad is not None}

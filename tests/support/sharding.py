@@ -1,0 +1,150 @@
+"""The same training under each backend, in a plain loop and through Trainer. All of it runs inside a rank."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
+from transformers import Trainer
+
+from tests.support.training import adam, make_trainer
+
+CPU = torch.device("cpu")
+ACCUMULATION = 2
+CLIP = 0.01
+"""Low enough to bite at every step, so that a norm taken after clipping would show."""
+
+
+class Loop(NamedTuple):
+    model: Any
+    optimizer: Any
+    train_on: Callable[[list], None]
+    """Takes one step's micro-batches."""
+
+
+def _torch_loop(model, no_sync=contextlib.nullcontext, clip=None):
+    optimizer = adam(model)
+    clip = clip or functools.partial(torch.nn.utils.clip_grad_norm_, list(model.parameters()))
+
+    def train_on(micro_batches):
+        for batch in micro_batches:
+            with contextlib.nullcontext() if batch is micro_batches[-1] else no_sync():
+                (model(**batch).loss / len(micro_batches)).backward()
+        clip(CLIP)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return Loop(model, optimizer, train_on)
+
+
+def alone(model):
+    return _torch_loop(model)
+
+
+def ddp(model):
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    return _torch_loop(model, model.no_sync)
+
+
+def fsdp1(model, use_orig_params=False, **options):
+    def is_unit(module):
+        is_trained_leaf = not module._modules and any(p.requires_grad for p in module.parameters())
+        return type(module).__name__.endswith("DecoderLayer") or (is_trained_leaf and not use_orig_params)
+
+    policy = functools.partial(lambda_auto_wrap_policy, lambda_fn=is_unit)
+    model = FullyShardedDataParallel(
+        model, auto_wrap_policy=policy, use_orig_params=use_orig_params, device_id=CPU, **options
+    )
+    return _torch_loop(model, model.no_sync, model.clip_grad_norm_)
+
+
+def fsdp2(model):
+    from torch.distributed._composable.fsdp import fully_shard
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in reversed(list(model.modules())):
+        if module is model or type(module).__name__.endswith("DecoderLayer"):
+            fully_shard(module, mesh=mesh)
+
+    @contextlib.contextmanager
+    def no_sync():
+        model.set_requires_gradient_sync(False)
+        yield
+        model.set_requires_gradient_sync(True)
+
+    return _torch_loop(model, no_sync)
+
+
+def _deepspeed_config(stage, offload=False, **more):
+    import deepspeed
+
+    # Optional, and compiled on first use, which takes minutes.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 0}
+    return {
+        "zero_optimization": zero | ({"offload_optimizer": {"device": "cpu"}} if offload else {}),
+        "zero_force_ds_cpu_optimizer": False,
+        "train_micro_batch_size_per_gpu": 4,
+        "gradient_accumulation_steps": ACCUMULATION,
+        "gradient_clipping": CLIP,
+        **more,
+    }
+
+
+def zero(model, stage, **options):
+    import deepspeed
+
+    config = _deepspeed_config(stage, **options)
+    engine, optimizer, *_ = deepspeed.initialize(model=model, optimizer=adam(model), config=config)
+
+    def train_on(micro_batches):
+        for batch in micro_batches:
+            engine.backward(engine(**batch).loss)
+            engine.step()
+
+    return Loop(engine, optimizer, train_on)
+
+
+LOOPS = {
+    "ddp": ddp,
+    "fsdp1": fsdp1,
+    "fsdp1-orig-params": functools.partial(fsdp1, use_orig_params=True),
+    "fsdp2": fsdp2,
+    "zero2": functools.partial(zero, stage=2),
+    "zero3": functools.partial(zero, stage=3),
+}
+
+
+class _CpuFsdpTrainer(Trainer):
+    """Accelerate turns FSDP on only for accelerators, though FSDP itself runs on a CPU."""
+
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        for state in (PartialState(), self.accelerator.state):
+            state.distributed_type, state.device = DistributedType.FSDP, CPU
+        self.accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args)
+        self.is_fsdp_enabled = True
+
+
+def trainer_under(backend, folder, model, callbacks, **overrides):
+    overrides = {"gradient_accumulation_steps": ACCUMULATION, "max_grad_norm": CLIP} | overrides
+    if backend.startswith("fsdp"):
+        config = {"version": int(backend[4]), "cpu_ram_efficient_loading": False}
+        if config["version"] == 1:
+            config |= {"use_orig_params": "orig" in backend, "sync_module_states": False}
+        overrides |= {"cls": _CpuFsdpTrainer, "fsdp": True, "fsdp_config": config}
+    elif backend.startswith("zero"):
+        # With use_cpu, Accelerate leaves DeepSpeed out.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        overrides |= {"deepspeed": _deepspeed_config(int(backend[4])), "use_cpu": False}
+    return make_trainer(folder, model, callbacks, **overrides)
+
+
+def collectives_so_far():
+    return sum(group._get_backend(CPU)._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map)
