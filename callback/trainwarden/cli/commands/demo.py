@@ -1,0 +1,117 @@
+"""Fine-tune a real model twice, broken and sound, and serve the result.
+
+Exits 0 if the broken run was named and the sound one left in peace, and 1 if not.
+"""
+
+import argparse
+import shlex
+import socket
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainwarden.cli.errors import CommandError, needs_extra
+from trainwarden.cli.viewing import show
+from trainwarden.options import is_disabled
+from trainwarden_core.environment import create_data_dir, data_dir
+from trainwarden_core.findings import Finding
+from trainwarden_core.verdict import judge
+
+if TYPE_CHECKING:
+    from trainwarden.demo.finetune import Result
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CAUSE = "recompute-mismatch"
+_BY_STEP = 3
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", default=_MODEL, metavar="M", help="a causal language model's hub name or folder (%(default)s)"
+    )
+    parser.add_argument("--no-serve", action="store_true", help="exit after the two runs")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if is_disabled():
+        raise CommandError("the demo needs the monitor, and TRAINWARDEN_DISABLED is set.")
+    name = _model_name(arguments.model)
+    with needs_extra("hf" if arguments.no_serve else "all"):
+        if not arguments.no_serve:
+            import trainwarden_server.serving  # noqa: F401 - better missed now than after the training
+        import peft
+
+        from trainwarden.demo.finetune import STEPS, FineTune, UnusableModelError
+    if not hasattr(peft.LoraConfig, "alora_invocation_tokens"):
+        raise CommandError(f"the demo trains aLoRA, which peft {peft.__version__} lacks. Run: pip install -U peft")
+    create_data_dir(data_dir())
+
+    _tell(f"Fine-tuning {name} twice with aLoRA, for {STEPS} steps on Python's manual.")
+    try:
+        fine_tune = FineTune(name)
+    except UnusableModelError as error:
+        advice = "--model takes a causal language model: its name on the Hugging Face hub, or its folder."
+        raise CommandError(f'cannot use the model "{name}". {error}\n{advice}') from error
+    _tell("\n1. Broken: torch's checkpoint_wrapper around each layer. Nothing raises.")
+    broken = fine_tune.run(broken=True)
+    _tell("\n2. Sound: the same run with transformers' own gradient checkpointing.")
+    sound = fine_tune.run(broken=False)
+
+    _tell(f"\n{_row('broken', fine_tune.loss_before, broken)}\n{_row('sound', fine_tune.loss_before, sound)}")
+    failure = _failure(broken.summary.findings, sound.summary.findings)
+    compare = ["trainwarden", "diff", broken.summary.run.id, sound.summary.run.id, "--dir", str(data_dir())]
+    _tell(f"\nThe demo failed: {failure}." if failure else f"\nCompare them with: {shlex.join(compare)}")
+    if not arguments.no_serve:
+        _serve()
+    return int(bool(failure))
+
+
+def _tell(text: str) -> None:
+    show(text)
+    sys.stdout.flush()
+
+
+def _model_name(given: str) -> str:
+    """What can only be a path is not looked for on the hub, whose refusal would hide the real mistake."""
+    name = given.strip()
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        if not (path / "config.json").is_file():
+            raise CommandError(f"{path} holds no config.json. --model takes a folder written by save_pretrained().")
+        return str(path)
+    if not name or path.exists() or path.is_absolute() or name.startswith("."):
+        raise CommandError(f'"{given}" is not a folder. --model takes a model\'s folder, or its name on the hub.')
+    return name.removeprefix("https://huggingface.co/").rstrip("/")
+
+
+def _row(label: str, loss_before: float, result: "Result") -> str:
+    summary = result.summary
+    title = judge(summary.run, summary.findings, summary.unchecked).title
+    checks = ", ".join(dict.fromkeys(finding.check for finding in summary.findings if finding.is_alert))
+    losses = f"held-out loss {loss_before:.3f} -> {result.held_out_loss:.3f}"
+    return f"{label:8}{losses}   {title}{checks and f': {checks}'}"
+
+
+def _failure(broken: list[Finding], sound: list[Finding]) -> str | None:
+    if not any(f.check == _CAUSE and f.severity == "critical" and f.step <= _BY_STEP for f in broken):
+        return f"the broken run's cause, {_CAUSE}, was not named within {_BY_STEP} steps"
+    if alerts := [finding.check for finding in sound if finding.severity != "info"]:
+        return f"the sound run raised {', '.join(alerts)}"
+    return None
+
+
+def _serve() -> None:
+    from trainwarden_server.security import Access
+    from trainwarden_server.serving import serve
+    from trainwarden_server.settings import Settings
+    from trainwarden_server.store import StoreError
+
+    try:
+        socket.create_server((Settings.host, Settings.port)).close()
+        port = Settings.port
+    except OSError:
+        port = 0  # Taken, so any free one.
+    try:
+        serve(Settings.for_folder(data_dir(), port=port, access=Access.from_environment(Settings.host)))
+    except (ValueError, StoreError) as error:
+        raise CommandError(str(error)) from error

@@ -1,0 +1,1 @@
+"""`trainwarden demo`: one real fine-tune, run broken and then sound."""

@@ -1,0 +1,90 @@
+"""Runs at the start of every Python below `trainwarden run`, which puts this folder on PYTHONPATH.
+
+That may be any Python 3, with or without trainwarden. So the syntax is old, and nothing is imported before a Trainer
+is built: Unsloth, for one, must be the first to import transformers.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+_TARGET = "transformers.trainer_callback"
+
+
+class _CallbackModuleFinder:
+    """Lets the other finders find the module, and patches it once it has run."""
+
+    is_searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
+        if name != _TARGET or self.is_searching:
+            return None
+        import importlib.util
+
+        self.is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.is_searching = False
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module: "ModuleType") -> None:
+                execute(module)
+                if module.__name__ == _TARGET:
+                    _patch(module.CallbackHandler)
+
+            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
+        return spec
+
+
+def _patch(handler: "Any") -> None:
+    """Not the Trainer itself: frameworks read its methods' source, edit the text and put the result in their place."""
+    import functools
+
+    original = handler.call_event
+    load_relay = functools.lru_cache(maxsize=1)(_load_relay)
+
+    @functools.wraps(original)
+    def call_event(*args: "Any", **kwargs: "Any") -> "Any":
+        relay = load_relay()
+        return relay(original, *args, **kwargs) if relay else original(*args, **kwargs)
+
+    handler.call_event = call_event
+
+
+def _load_relay() -> "Any":
+    try:
+        from trainwarden.launch.attach import Relay
+
+        return Relay()
+    except Exception as error:
+        print(f"trainwarden: cannot monitor the Trainer in {sys.executable}: {error}.", file=sys.stderr)
+        if "TRAINWARDEN_LAUNCH_STEPS" in os.environ:
+            # Nothing would end the preflight.
+            sys.exit(2)
+        return None
+
+
+def _run_the_hidden_sitecustomize() -> None:
+    """Only one further down the path: one further up has called us."""
+    from importlib.machinery import PathFinder
+
+    here = os.path.dirname(__file__)  # noqa: PTH120
+    position = sys.path.index(here) if here in sys.path else 0
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    spec = PathFinder.find_spec("sitecustomize", sys.path[position:])
+    if spec is not None and spec.loader is not None:
+        from importlib.util import module_from_spec
+
+        sys.modules["sitecustomize"] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["sitecustomize"])
+
+
+sys.meta_path.insert(0, _CallbackModuleFinder())
+_run_the_hidden_sitecustomize()
