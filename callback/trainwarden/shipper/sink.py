@@ -21,7 +21,8 @@ from trainwarden_core.journal import JournalError, read_header, read_records
 from trainwarden_core.records import End, Step
 
 BATCH_SECONDS = 1.0
-FLUSH_SECONDS = 3.0
+FLUSH_SECONDS = 2.5
+"""Half of the 5 s in which the process must exit: Python takes a while to unload torch."""
 _LAST_TRIES = 3
 
 _kept_us_waiting: set[str] = set()
