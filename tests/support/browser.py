@@ -27,7 +27,7 @@ def chromium():
     path = require_program("chromium", "chromium")
     with (
         sync_playwright() as playwright,
-        contextlib.closing(playwright.chromium.launch(executable_path=path)) as browser,
+        contextlib.closing(playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])) as browser,
     ):
         yield browser
 

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chromium, painted
 from tests.support.journals import MadeUpRun, lora_parameters
+from tests.support.programs import wait_for
 from tests.support.proxy import Proxy
 from tests.support.service import live_service
 from trainwarden.cli import main
@@ -70,7 +71,7 @@ def test_charts_are_drawn_with_a_colour_for_each_state_in_light_and_dark(page, s
     backgrounds = set()
     for scheme in ("light", "dark"):
         page.emulate_media(color_scheme=scheme)
-        page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        wait_for(lambda: painted(page, "loss", "accent"))
         backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
         assert painted(page, "loss", "accent", "critical", *STATES) == {"accent", "critical"}
         assert painted(page, "norm-0", "accent", *STATES) == {"accent", *STATES}

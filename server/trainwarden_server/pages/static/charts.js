@@ -168,6 +168,7 @@
         scales: { x, y },
       },
     });
+    canvas.oncontextrestored = draw;
     addCursor(chart, rows, describe);
     charts.push(chart);
   }
