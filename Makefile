@@ -35,6 +35,15 @@ bench: $(VENV)/.tools
 	$(PY) -m benchmarks.overhead $(ARGS)
 	$(PY) -m benchmarks.memory
 
+bench-service: $(VENV)/.tools
+	$(PY) -m benchmarks.service.live_runs
+	$(PY) -m benchmarks.service.long_history
+	$(PY) -m benchmarks.page_load
+	$(PY) -m benchmarks.shipper_cost
+
+sound-runs: $(VENV)/.tools
+	$(PY) -m benchmarks.sound_runs $(ARGS)
+
 docs: $(VENV)/.product
 	$(VENV)/bin/trainwarden checks --markdown > docs/checks.md
 
