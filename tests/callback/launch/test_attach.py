@@ -7,32 +7,10 @@ import pytest
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
+from tests.callback.launch.conftest import summaries
 from tests.support.training import alora_model, make_trainer
 from trainwarden import CriticalFindingError, MonitorCallback
-from trainwarden.launch.attach import Relay
-from trainwarden.launch.plan import Plan
-from trainwarden.options import Options
 from trainwarden_core.journal import journal_paths
-from trainwarden_core.runs import find_run
-from trainwarden_core.summary import summarise_run
-
-
-@pytest.fixture
-def attach(tmp_path, monkeypatch):
-    def attach(steps=None, checks=(), on_critical=None):
-        plan = Plan(tmp_path / "notes", steps, checks)
-        plan.notes.mkdir()
-        for name, value in plan.environment(Options.resolve(None, None, None, on_critical, (), ())).items():
-            monkeypatch.setenv(name, value)
-        relay, original = Relay(), CallbackHandler.call_event
-        monkeypatch.setattr(CallbackHandler, "call_event", lambda *args, **kwargs: relay(original, *args, **kwargs))
-        return plan
-
-    return attach
-
-
-def summaries(plan):
-    return [summarise_run(find_run(folder, run)) for run, folder in plan.runs().items()]
 
 
 def test_every_trainer_is_monitored(attach, tmp_path):
