@@ -147,4 +147,6 @@ def trainer_under(backend, folder, model, callbacks, **overrides):
 
 
 def collectives_so_far():
-    return sum(group._get_backend(CPU)._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map)
+    return sum(
+        group._get_backend(CPU)._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map
+    )

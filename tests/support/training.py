@@ -6,6 +6,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     Trainer,
     TrainingArguments,
@@ -14,6 +16,7 @@ from transformers import (
 from trainwarden import MonitorCallback, watch
 
 VOCABULARY, PAD, EOS, INVOCATION = 48, 0, 1, 2
+IMAGE = VOCABULARY - 1
 
 
 def tiny_config(family, **overrides):
@@ -115,3 +118,55 @@ def only_alert(monitor, check):
     (finding,) = alerts(monitor)
     assert finding.check == check, finding
     return finding
+
+
+def fit(model, loss_of, optimizer=None, data=None, before_update=None, **options):
+    """As `loop`, on the loss that `loss_of(batch)` gives."""
+    optimizer = optimizer or adam(model)
+    with watch(model, optimizer, **options) as monitor:
+        for batch in batches() if data is None else data:
+            loss_of(batch).backward()
+            if before_update:
+                before_update()
+            optimizer.step()
+            optimizer.zero_grad()
+    return monitor
+
+
+def vectors(steps=6, rows=8, width=8):
+    torch.manual_seed(0)
+    return list(torch.randn(steps, rows, width))
+
+
+def perceptron(width=8, outputs=8):
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(width, 16), torch.nn.Tanh(), torch.nn.Linear(16, outputs))
+
+
+def seq2seq_model(**overrides):
+    sizes = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": PAD}
+    torch.manual_seed(0)
+    return AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model("t5", vocab_size=VOCABULARY, **sizes | overrides))
+
+
+def vision_language_model():
+    vision = tiny_config("clip_vision_model", image_size=8, patch_size=4)
+    config = AutoConfig.for_model(
+        "llava",
+        vision_config=vision,
+        text_config=tiny_config("llama"),
+        image_token_index=IMAGE,
+        vision_feature_layer=-1,
+    )
+    return AutoModelForImageTextToText.from_config(config)
+
+
+def picture_rows(count=32):
+    """Text that opens with a picture's four placeholders, which have no label."""
+    rows = token_rows(count)
+    for row in rows:
+        row["input_ids"][row["input_ids"] == IMAGE] -= 1
+        row["input_ids"][1:5] = IMAGE
+        row["labels"] = row["input_ids"].masked_fill(row["input_ids"] == IMAGE, -100)
+        row["pixel_values"] = torch.randn(3, 8, 8)
+    return rows
