@@ -151,7 +151,9 @@ def test_an_empty_shard_is_no_zero_gradient(backend, data_dir):
     launch = on_two_ranks(train_one_number, LOOPS[backend])
 
     run = find_run(data_dir)
-    assert ELSEWHERE in {norm for rank in run.attempts[0] for _, step, _ in run._steps_of(rank) for norm in unpack(step.norms)}
+    assert ELSEWHERE in {
+        norm for rank in run.attempts[0] for _, step, _ in run._steps_of(rank) for norm in unpack(step.norms)
+    }
     assert all(step["model.layers.0.mlp.act_fn.weight"] > 0 for step in recorded_norms(data_dir))
     assert_silent(data_dir, launch.printed)
 

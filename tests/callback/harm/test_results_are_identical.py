@@ -1,0 +1,133 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from transformers import set_seed
+
+from tests.support.training import adam, alora_model, batches, language_model, make_trainer, token_rows, with_lora
+from trainwarden import MonitorCallback, watch
+from trainwarden.probes.observer import EVENTS, PROBES
+from trainwarden.probes.probe import Probe
+from trainwarden_core.checking import catalogue
+
+STEPS = 13
+"""Audited steps, then ordinary ones."""
+
+
+def with_dropout():
+    return with_lora(language_model(attention_dropout=0.1), lora_dropout=0.1)
+
+
+def outcome(model, losses):
+    weights = {name: value.flatten().view(torch.uint8).tolist() for name, value in model.state_dict().items()}
+    return weights, losses, torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+
+
+def under_trainer(folder, callbacks, build=with_dropout, resume=None, **arguments):
+    set_seed(0)
+    trainer = make_trainer(folder, build(), callbacks, **{"max_steps": STEPS} | arguments)
+    trainer.eval_dataset = token_rows(4)
+    trainer.train(resume)
+    trainer.evaluate()
+    return outcome(trainer.model, [entry.get("loss") or entry.get("eval_loss") for entry in trainer.state.log_history])
+
+
+def in_a_loop(monitored):
+    set_seed(0)
+    model, scaler, losses = with_dropout().train(), torch.amp.GradScaler("cpu", init_scale=2.0**24), []
+    optimizer = adam(model)
+    monitor = watch(model, optimizer) if monitored else None
+    for batch in batches(steps=STEPS):
+        with torch.autocast("cpu", torch.float16):
+            loss = model(**batch).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        losses.append(loss.item())
+    if monitor:
+        monitor.close()
+    return outcome(model, losses)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 4},
+        {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}},
+        {"build": lambda: language_model(attention_dropout=0.1), "gradient_checkpointing": True, "bf16": True},
+        {"build": lambda: alora_model(broken=True)},
+    ],
+    ids=["accumulation", "checkpointing", "full-bf16", "broken"],
+)
+def test_weights_losses_and_random_state_are_bit_identical_under_trainer(tmp_path, setup):
+    assert under_trainer(tmp_path, [MonitorCallback()], **setup) == under_trainer(tmp_path, [], **setup)
+
+
+def test_they_are_bit_identical_in_a_loop_with_a_scaler():
+    assert in_a_loop(monitored=True) == in_a_loop(monitored=False)
+
+
+RESUMED = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "gradient_checkpointing": True}
+
+
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    """A checkpoint, and how training from it ends with no monitor."""
+    folder = tmp_path_factory.mktemp("resumed")
+    under_trainer(folder, [], **RESUMED)
+    checkpoint = str(folder / "output/checkpoint-2")
+    return checkpoint, under_trainer(folder, [], resume=checkpoint, **RESUMED)
+
+
+def fail(*_, **__):
+    raise RuntimeError("a bug of ours")
+
+
+def assert_unharmed(tmp_path, resumed, contained_errors, capsys):
+    """Gives what was printed."""
+    checkpoint, expected = resumed
+    assert under_trainer(tmp_path, [MonitorCallback()], resume=checkpoint, **RESUMED) == expected
+    printed = capsys.readouterr().err
+    assert printed.count("is switched off. Training goes on.") == len(contained_errors) == 1
+    contained_errors.clear()
+    return printed
+
+
+@pytest.mark.parametrize("kind", PROBES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("when", ["at-once", "at-its-last-event"])
+def test_training_is_unchanged_when_a_probe_raises(
+    kind, when, tmp_path, resumed, monkeypatch, contained_errors, capsys
+):
+    answered = [event for event in EVENTS if getattr(kind, event) is not getattr(Probe, event) and event != "close"]
+    for event in [*answered, "seal"] if when == "at-once" else ["seal"]:
+        monkeypatch.setattr(kind, event, fail if when == "at-once" else lambda *_: fail)
+    printed = assert_unharmed(tmp_path, resumed, contained_errors, capsys)
+    assert f"the {kind.name} probe raised RuntimeError" in printed
+    assert "finished after 2 steps: no problem found" in printed
+
+
+@pytest.mark.parametrize("check", [check for check in catalogue().values() if check.moments], ids=lambda c: c.id)
+def test_training_is_unchanged_when_a_check_raises(check, tmp_path, resumed, monkeypatch, contained_errors, capsys):
+    monkeypatch.setitem(vars(check), "judge", fail)
+    printed = assert_unharmed(tmp_path, resumed, contained_errors, capsys)
+    assert f"{check.id} (it raised RuntimeError at step" in printed
+    assert "finished after 2 steps: no problem found" in printed
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "trainwarden.session.new_header",
+        "trainwarden.probes.inventory.Inventory.refresh",
+        "trainwarden.probes.observer.Observer._await_gradient",
+        "trainwarden.probes.observer.Observer._note_backward",
+        "trainwarden.probes.observer.Observer.end_step",
+        "trainwarden.recorder.Recorder.step",
+        "trainwarden_core.engine.Engine.judge",
+    ],
+)
+def test_training_is_unchanged_when_the_monitor_itself_raises(
+    part, tmp_path, resumed, monkeypatch, contained_errors, capsys
+):
+    monkeypatch.setattr(part, fail)
+    assert "the monitor raised RuntimeError" in assert_unharmed(tmp_path, resumed, contained_errors, capsys)

@@ -1,0 +1,73 @@
+"""Long after the first audits have thinned out."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.training import alerts, only_alert
+from trainwarden import watch
+from trainwarden.probes import pacing
+
+
+class Loop:
+    def __init__(self):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Dropout(0.1), nn.Tanh(), nn.Linear(8, 1))
+        self.model[0].requires_grad_(False)
+        self.optimizer = torch.optim.SGD([p for p in self.model.parameters() if p.requires_grad], lr=0.01)
+        self.clear = self.optimizer.zero_grad
+
+    def train(self, steps):
+        for _ in range(steps):
+            (self.model(torch.randn(16, 4)) - torch.randn(16, 1)).square().mean().backward()
+            self.optimizer.step()
+            self.clear()
+
+    def fault_after(self, sound_steps, fault, steps):
+        with watch(self.model, self.optimizer) as monitor:
+            self.train(sound_steps)
+            assert alerts(monitor) == []
+            fault(self)
+            self.train(steps)
+        return monitor
+
+
+@pytest.fixture(autouse=True)
+def rarest_audits(monkeypatch):
+    monkeypatch.setattr(pacing, "BUDGET", 1e-12)
+
+
+def cut_gradient(loop):
+    loop.model[3].register_forward_hook(lambda _, __, output: output.detach())
+
+
+def test_a_fault_that_starts_at_step_5000_is_named_within_three_steps():
+    monitor = Loop().fault_after(4_999, cut_gradient, steps=3)
+    assert 5_000 <= only_alert(monitor, "missing-gradient").step <= 5_002
+
+
+CHEAP = {
+    "zero-gradient": lambda loop: loop.model[4].register_forward_hook(lambda _, __, output: output * 0),
+    "non-finite": lambda loop: loop.model[0].bias.data.fill_(float("nan")),
+    "eval-mode": lambda loop: loop.model.eval(),
+    "stale-gradient": lambda loop: setattr(loop, "clear", lambda: None),
+    "not-in-optimizer": lambda loop: loop.optimizer.param_groups[0]["params"].pop(0),
+}
+AUDITED = {
+    "frozen-changed": lambda loop: loop.model[0].weight.data.mul_(0.5),
+    "not-in-optimizer": lambda loop: loop.model.__setitem__(1, copy.deepcopy(loop.model[1])),
+}
+
+
+@pytest.mark.parametrize("check", CHEAP)
+def test_a_cheap_probe_needs_no_routine_audit(check):
+    monitor = Loop().fault_after(50, CHEAP[check], steps=3)
+    assert only_alert(monitor, check).step > 50
+
+
+@pytest.mark.parametrize("check", AUDITED)
+def test_any_other_fault_waits_for_the_next_audit_at_most(check):
+    monitor = Loop().fault_after(50, AUDITED[check], steps=pacing.LONGEST_INTERVAL + 3)
+    assert only_alert(monitor, check).step > 50
