@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Installed first and alone, so that pip takes a CPU build wherever it is set up to find one.
 TORCH ?= torch==2.13.0
+OLDEST ?= .venv-oldest
+OLDEST_TESTS := tests/checks
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -19,11 +21,21 @@ $(VENV)/.tools: $(VENV)/.product
 	DS_BUILD_OPS=0 $(PIP) --group test --group lint
 	touch $@
 
+$(OLDEST)/.tools: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet "pip>=25.1"
+	$(OLDEST)/bin/python -m pip install --quiet $(TORCH)
+	$(OLDEST)/bin/python -m pip install --quiet --editable ".[postgres,hf]" --group oldest
+	touch $@
+
 demo: $(VENV)/.product
 	$(VENV)/bin/trainwarden demo $(ARGS)
 
 test: $(VENV)/.tools
 	$(PY) -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-oldest: $(OLDEST)/.tools
+	$(OLDEST)/bin/python -m pytest -n 2 --dist loadfile $(OLDEST_TESTS) $(ARGS)
 
 lint: $(VENV)/.tools
 	$(PY) -m ruff check .
