@@ -25,6 +25,12 @@ from trainwarden_core.summary import Summary
 STEPS = 8
 _BATCH = 4
 _HELD_OUT = 8
+_CHECKPOINTING = (
+    "activation_checkpointing"
+    if hasattr(transformers.TrainingArguments, "activation_checkpointing")
+    else "gradient_checkpointing"
+)
+"""transformers has renamed the argument, and warns of the old name."""
 
 
 class UnusableModelError(Exception):
@@ -75,12 +81,12 @@ class FineTune:
                 max_steps=STEPS,
                 per_device_train_batch_size=_BATCH,
                 learning_rate=1e-3,
-                gradient_checkpointing=not broken,
                 logging_steps=1,
                 save_strategy="no",
                 report_to="none",
                 disable_tqdm=True,
                 use_cpu=True,
+                **{_CHECKPOINTING: not broken},
             )
             trainer = transformers.Trainer(
                 model, arguments, self._collate, train_dataset=self._rows, callbacks=[_Progress(), monitor]
@@ -121,10 +127,16 @@ def _load(name: str) -> tuple[Any, Any]:
         model = transformers.AutoModelForCausalLM.from_pretrained(name).float()
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     except Exception as error:  # Each layer below has its own: hub, network, JSON, safetensors, transformers.
-        raise UnusableModelError(str(error).strip().partition("\n")[0]) from error
+        raise UnusableModelError(_gist(error)) from error
     if tokenizer.eos_token is None or not text.invocation_tokens(tokenizer):
         raise UnusableModelError("It needs a tokenizer with an end-of-text token.")
     if not any(isinstance(module, transformers.GradientCheckpointingLayer) for module in model.modules()):
         raise UnusableModelError(f"{type(model).__name__} has no layers that transformers can checkpoint.")
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
     return tokenizer, model
+
+
+def _gist(error: Exception) -> str:
+    """Its first line, with the next where that one only announces it."""
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    return " ".join([first, *rest[:1]]) if first.endswith(":") else first

@@ -4,6 +4,7 @@ Exits 0 if the broken run was named and the sound one left in peace, and 1 if no
 """
 
 import argparse
+import os
 import shlex
 import socket
 import sys
@@ -36,6 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
     if is_disabled():
         raise CommandError("the demo needs the monitor, and TRAINWARDEN_DISABLED is set.")
     name = _model_name(arguments.model)
+    # Read as torch loads. Threads that spin while they wait make each step ten times slower on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     with needs_extra("hf" if arguments.no_serve else "all"):
         if not arguments.no_serve:
             import trainwarden_server.serving  # noqa: F401 - better missed now than after the training
