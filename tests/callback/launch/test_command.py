@@ -49,7 +49,7 @@ def test_arguments_input_and_open_files_reach_the_command_untouched():
     words = ["--steps", "--", "two words", "$HOME", "-h", ""]
     result = run("--", sys.executable, "-c", code, *words, input="typed\n", pass_fds=[writing])
     os.close(writing)
-    with open(reading) as pipe:
+    with os.fdopen(reading) as pipe:
         assert pipe.read() == "open"
     assert json.loads(result.stdout) == ["typed", *words]
 
