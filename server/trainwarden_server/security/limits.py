@@ -1,12 +1,12 @@
 """How much one request, and one client, may ask of the service."""
 
-import asyncio
 import contextlib
 import time
 import zlib
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Hashable
 
+import anyio
 import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -102,12 +102,16 @@ async def _as_sent(request: Request, limit: int) -> AsyncIterator[bytes]:
         raise _too_large(limit)
     chunks, received = request.stream(), 0
     try:
-        while chunk := await asyncio.wait_for(anext(chunks, b""), STALLED_UPLOAD_SECONDS):
+        while True:
+            with anyio.fail_after(STALLED_UPLOAD_SECONDS):
+                chunk = await anext(chunks, b"")
+            if not chunk:
+                return
             received += len(chunk)
             if received > limit:
                 raise _too_large(limit)
             yield chunk
-    except asyncio.TimeoutError:
+    except TimeoutError:
         raise HTTPException(408, f"The upload stood still for {STALLED_UPLOAD_SECONDS:.0f} s.") from None
 
 

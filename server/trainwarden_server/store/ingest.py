@@ -14,12 +14,18 @@ from trainwarden_server.store.enrolment import enrol
 from trainwarden_server.store.errors import MalformedRecords, Problem, UnknownJournal
 from trainwarden_server.store.findings import Announce, FindingWriter
 from trainwarden_server.store.schema import headers, journals, runs
+from trainwarden_server.store.schema import layouts as layout_rows
 from trainwarden_server.store.state import decode_latest, decode_state, to_json
 
 OLD_NEWS_SECONDS = 86_400
 """Nobody is notified of what records older than this say."""
 
-_JOURNAL = select(journals).where(journals.c.id == bindparam("id"))
+# With all else that a plain step needs, since a statement costs more than what it reads.
+_JOURNAL = (
+    select(journals, steps.reached_by(journals.c.attempt).label("reached"), *layouts.OUTLINE)
+    .outerjoin(layout_rows, (layout_rows.c.journal == journals.c.key) & (layout_rows.c.number == bindparam("layout")))
+    .where(journals.c.id == bindparam("id"))
+)
 _RUN_OF_JOURNAL = select(journals.c.run).where(journals.c.id == bindparam("id")).scalar_subquery()
 _LOCK_RUN = select(runs).where(runs.c.key == _RUN_OF_JOURNAL).with_for_update()
 _UPDATE_RUN = update(runs).where(runs.c.key == bindparam("which"))
@@ -66,7 +72,12 @@ class Ingestion:
 
     def run(self) -> Receipt:
         self._run = self._lock_run()
-        self._journal = self._connection.execute(_JOURNAL, {"id": self._batch.journal}).one()
+        layout = next((record.layout for _, record in self._records if isinstance(record, Step)), 0)
+        self._journal = journal = self._connection.execute(
+            _JOURNAL, {"id": self._batch.journal, "layout": layout}
+        ).one()
+        if journal.tracked is not None:
+            self._outlines[layout] = layouts.Outline(journal.tracked, journal.tensor_list, journal.placements)
         self._state = decode_state(self._journal.state)
         for _, record in self._records:
             if isinstance(record, Layout):  # First, since steps are checked against them.

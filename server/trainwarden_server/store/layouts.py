@@ -16,7 +16,8 @@ from trainwarden_server.store.state import to_json
 from trainwarden_server.store.views import Placement
 
 _ONE = (layouts.c.journal == bindparam("journal"), layouts.c.number == bindparam("number"))
-_OUTLINE = select(layouts.c.tracked, layouts.c.tensor_list, layouts.c.placements).where(*_ONE)
+OUTLINE = (layouts.c.tracked, layouts.c.tensor_list, layouts.c.placements)
+_OUTLINE = select(*OUTLINE).where(*_ONE)
 _RECORD = select(layouts.c.record).where(*_ONE)
 
 

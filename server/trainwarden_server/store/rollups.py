@@ -211,6 +211,8 @@ def gather(
 def refresh(connection: Connection, attempt: int, changed: Iterable[int], reached_before: int, reached: int) -> None:
     """Make the rollups that the changed steps have completed or altered."""
     touched = set(changed)
+    if min(*touched, reached_before + 1) > reached // SPANS[0] * SPANS[0]:
+        return  # As for most steps: all of them fall in a block that is not yet whole.
     for span in SPANS:
         blocks = {(step - 1) // span for step in touched}
         if reached_before % span:

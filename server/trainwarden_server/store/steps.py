@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import Connection, Row, bindparam, func, insert, select
+from sqlalchemy import ColumnElement, Connection, Row, ScalarSelect, bindparam, func, insert, select
 
 from trainwarden_core import norms
 from trainwarden_core.merging import MergedStep, add_rank
@@ -16,14 +16,17 @@ from trainwarden_server.store.database import put
 from trainwarden_server.store.schema import steps
 
 _OF_ATTEMPT = steps.c.attempt == bindparam("attempt")
-_REACHED = select(func.max(steps.c.step)).where(_OF_ATTEMPT)
 _HELD = select(steps).where(_OF_ATTEMPT, steps.c.step.in_(bindparam("numbers", expanding=True)))
 _INSERT = insert(steps)
 
 
-def reached(connection: Connection, attempt: int) -> int:
+def reached_by(attempt: ColumnElement[int] | int) -> ScalarSelect[int]:
     """The attempt's highest step, or 0."""
-    return connection.scalar(_REACHED, {"attempt": attempt}) or 0
+    return select(func.coalesce(func.max(steps.c.step), 0)).where(steps.c.attempt == attempt).scalar_subquery()
+
+
+def reached(connection: Connection, attempt: int) -> int:
+    return connection.execute(select(reached_by(attempt))).scalar_one()
 
 
 def load(row: Row[Any]) -> MergedStep:
@@ -46,7 +49,7 @@ def add(
         layout = layouts.load(connection, journal.key, number)
         return norms.group_positions(layout.parameters) if layout else None
 
-    reached_before = reached(connection, journal.attempt)
+    reached_before = journal.reached
     earlier = [record.step for record in records if record.step <= reached_before]
     held = connection.execute(_HELD, {"attempt": journal.attempt, "numbers": earlier}).all() if earlier else []
     merged = {row.step: load(row) for row in held}

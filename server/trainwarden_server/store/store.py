@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,14 @@ from trainwarden_core.journal import read_header, read_lines
 from trainwarden_server.store import batches, liveness, migrations, removal
 from trainwarden_server.store.counters import Counters
 from trainwarden_server.store.database import Database
-from trainwarden_server.store.errors import DatabaseUnavailable, MalformedRecords, NotFound, RunDeleted, StoreError
+from trainwarden_server.store.errors import (
+    DatabaseUnavailable,
+    MalformedRecords,
+    NotFound,
+    Problem,
+    RunDeleted,
+    StoreError,
+)
 from trainwarden_server.store.findings import Announce, FindingWriter, update_severity
 from trainwarden_server.store.ingest import Followed, Ingestion, Receipt
 from trainwarden_server.store.liveness import Patience
@@ -50,7 +57,7 @@ class Store(Reader):
     def ingest(self, body: bytes) -> Receipt:
         """Store the batch of a request, all of it or none. On return it is committed."""
         try:
-            return self._ingest(batches.read_request(body), None)[0]
+            return self.ingest_together([body])[0]
         except DatabaseUnavailable:
             self.counters.add("database_errors")
             raise
@@ -59,17 +66,23 @@ class Store(Reader):
             self.counters.add("records_refused", len(error.problems) if isinstance(error, MalformedRecords) else 0)
             raise
 
-    def _ingest(self, batch: batches.Batch, followed: Followed | None) -> tuple[Receipt, Ingestion]:
-        now = self._clock()
+    def ingest_together(self, bodies: Sequence[bytes]) -> list[Receipt]:
+        """Store several requests' batches in one transaction. If one is refused, none is stored."""
+        return [receipt for receipt, _ in self._ingest([batches.read_request(body) for body in bodies], None)]
+
+    def _ingest(self, group: Sequence[batches.Batch], followed: Followed | None) -> list[tuple[Receipt, list[Problem]]]:
+        now, results = self._clock(), []
         with self.database.writing() as connection:
-            ingestion = Ingestion(connection, batch, followed, now=now, patience=self._patience, announce=self.announce)
-            receipt = ingestion.run()
-        self.counters.add("batches_stored")
-        self.counters.add("records_stored", receipt.stored)
-        self.counters.add("records_duplicate", receipt.duplicate)
-        self.counters.add("records_ignored", receipt.ignored)
-        self.counters.add("records_refused", len(ingestion.problems))
-        return receipt, ingestion
+            for batch in group:
+                one = Ingestion(connection, batch, followed, now=now, patience=self._patience, announce=self.announce)
+                results.append((one.run(), one.problems))
+        for receipt, problems in results:
+            self.counters.add("batches_stored")
+            self.counters.add("records_stored", receipt.stored)
+            self.counters.add("records_duplicate", receipt.duplicate)
+            self.counters.add("records_ignored", receipt.ignored)
+            self.counters.add("records_refused", len(problems))
+        return results
 
     def follow_journal(self, path: Path) -> None:
         """Store whatever is new in a local journal."""
@@ -93,7 +106,7 @@ class Store(Reader):
             return False
         followed = Followed(end, None if more else path.stat().st_mtime)
         try:
-            problems = self._ingest(batches.read_batch(header.journal, lines, live=True), followed)[1].problems
+            [(_, problems)] = self._ingest([batches.read_batch(header.journal, lines, live=True)], followed)
         except RunDeleted:
             return False
         if problems:
