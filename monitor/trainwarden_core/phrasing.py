@@ -27,6 +27,11 @@ def listed(names: Iterable[str]) -> str:
     return joined([*patterns[:_PATTERNS_SHOWN], "others"] if len(patterns) > _PATTERNS_SHOWN else patterns)
 
 
+def agreeing(names: Collection[str], singular: str, plural: str) -> str:
+    """The list, and the verb that goes with it."""
+    return f"{listed(names)} {singular if len(names) == 1 else plural}"
+
+
 def joined(parts: Iterable[str]) -> str:
     *first, last = list(parts) or [""]
     return f"{', '.join(first)} and {last}" if first else last
@@ -39,7 +44,8 @@ def share(part: Collection[str], whole: Collection[str], noun: str = "trainable 
     return f"All {counted(len(part), noun)}" if len(part) > 1 else f"The only {noun}"
 
 
-def adapters(names: Iterable[str]) -> str:
-    """Such as `adapter "a"` or `adapters "a" and "b"`."""
+def adapters(names: Iterable[str], singular: str = "", plural: str = "") -> str:
+    """Such as `adapter "a"` or `adapters "a" and "b"`, with a verb if one is given."""
     quoted = [f'"{name}"' for name in sorted(names)]
-    return f"adapter{'s' if len(quoted) > 1 else ''} {joined(quoted)}"
+    noun, verb = ("adapters", plural) if len(quoted) > 1 else ("adapter", singular)
+    return f"{noun} {joined(quoted)} {verb}".rstrip()

@@ -125,12 +125,22 @@ class Labels:
     supervised: int = 0
     judged: int = 0
     padding: int = 0
+    placeholders: int = 0
+    """Tokens that stand for a picture, a video or a sound."""
     equal_to_input: int = 0
     equal_to_next_input: int = 0
     equal_to_decoder_input: int = 0
     eos_supervised: int = 0
     eos_masked: int = 0
     """Rows whose supervised text runs up to an EOS that has no label."""
+
+
+class Targets(NamedTuple):
+    """Of sampled positions at which the loss asked a text generator for a token, what it asked for."""
+
+    positions: int
+    own_input: int
+    after_next: int
 
 
 class Tie(NamedTuple):
@@ -220,6 +230,7 @@ class Snapshot:
     recomputations: Sequence[Recomputation] | None = None
     movement: Movement | None = None
     labels: Labels | None = None
+    targets: Targets | None = None
     non_finite_input: bool = False
     fresh: frozenset[str] | None = None
     """Weights of a pretrained model that its checkpoint did not hold."""

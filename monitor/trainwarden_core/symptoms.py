@@ -25,7 +25,7 @@ CAUSES: Mapping[str, tuple[str, ...]] = {
 }
 
 # These spoil the whole step, whichever tensors they name.
-_RUN_WIDE = frozenset({"non-finite", "no-supervision", "placement-drift", "discarded-gradient"})
+_RUN_WIDE = frozenset({"recompute-mismatch", "non-finite", "no-supervision", "placement-drift", "discarded-gradient"})
 
 
 def cause_of(check: str, symptom: Problem, alerts: Iterable[tuple[str, Problem]]) -> tuple[str, Problem] | None:

@@ -1,7 +1,21 @@
+import pytest
+import torch
 from torch import nn
 from transformers import T5Config, T5ForConditionalGeneration
 
-from tests.support.training import EOS, PAD, VOCABULARY, adam, alerts, batches, loop, token_rows, with_lora
+from tests.support.training import (
+    EOS,
+    PAD,
+    VOCABULARY,
+    adam,
+    alerts,
+    batches,
+    fit,
+    language_model,
+    loop,
+    token_rows,
+    with_lora,
+)
 from trainwarden import watch
 
 
@@ -50,3 +64,36 @@ def test_shifted_labels_under_ones_own_loss_are_sound():
             optimizer.step()
             optimizer.zero_grad()
     assert not alerts(monitor)
+
+
+def cross_entropy(logits, labels):
+    return nn.functional.cross_entropy(logits.mT, labels, label_smoothing=0.1)
+
+
+def test_ones_own_loss_never_shifts(named):
+    model = with_lora()
+    named(fit(model, lambda batch: cross_entropy(model(batch["input_ids"]).logits, batch["labels"])))
+
+
+def test_ones_own_loss_shifts_again(named):
+    model = with_lora()
+
+    def loss_of(batch):
+        return cross_entropy(model(input_ids=batch["input_ids"]).logits[:, :-1], batch["labels"][:, 1:])
+
+    named(fit(model, loss_of, data=shifted()))
+
+
+@pytest.mark.parametrize("objective", ["unlearning", "distillation"])
+def test_other_objectives_on_a_model_that_echoes_its_input_are_sound(objective):
+    model = language_model(tie_word_embeddings=True)
+    nn.init.normal_(model.lm_head.weight)
+
+    def loss_of(batch):
+        ids = batch["input_ids"]
+        logits = model(ids).logits
+        if objective == "unlearning":
+            return -cross_entropy(logits[:, :-1], ids[:, 1:])
+        return cross_entropy(logits, torch.randn_like(logits).softmax(2).mT)
+
+    assert not alerts(fit(model, loss_of))

@@ -21,3 +21,14 @@ def diagnosed(broken):
             assert not alerts(monitor)
 
     return assert_diagnosed
+
+
+@pytest.fixture
+def noted(broken):
+    """For a fault that a sound run can look like: an info in the broken run alone, and no alert in either."""
+
+    def assert_noted(monitor, check, saying):
+        assert not alerts(monitor)
+        assert any(finding.check == check and saying in finding.message for finding in monitor.findings) == broken
+
+    return assert_noted

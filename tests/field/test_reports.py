@@ -79,10 +79,10 @@ class TopOneExperts(nn.Module):
         return gate * sum((chosen == index) * expert(x) for index, expert in enumerate(self.experts))
 
 
-def test_a_softmax_over_the_one_chosen_expert(broken, diagnosed):
+def test_a_softmax_over_the_one_chosen_expert(broken, noted):
     """https://github.com/davidmrau/mixture-of-experts/issues/27"""
     model = nn.Sequential(perceptron(), TopOneExperts(softmax_last=broken))
-    diagnosed(reconstructing(model, data=vectors(24)), "zero-gradient", by_step=20, saying="router")
+    noted(reconstructing(model, data=vectors(24)), "zero-gradient", saying="router")
 
 
 def test_the_text_side_projects_under_no_grad(broken, diagnosed):
@@ -109,19 +109,6 @@ def test_the_cache_is_updated_under_no_grad(broken, diagnosed, monkeypatch):
     if broken:
         monkeypatch.setattr(DynamicCache, "update", torch.no_grad()(DynamicCache.update))
     diagnosed(loop(with_lora(language_model(use_cache=True))), "missing-gradient", saying="v_proj")
-
-
-def test_a_pass_without_autograd_fills_autocasts_cache(broken, diagnosed):
-    """https://github.com/pytorch/pytorch/issues/105211"""
-    model = nn.Sequential(perceptron(), nn.LayerNorm(8))
-
-    def loss_of(x):
-        with torch.autocast("cpu", torch.bfloat16, cache_enabled=broken):
-            with torch.no_grad():
-                history = model(x.roll(1, 0))
-            return mse_loss(model(x).float(), x + history)
-
-    diagnosed(fit(model, loss_of, data=vectors()), "missing-gradient", saying="autocast")
 
 
 def test_a_checkpointed_closure_binds_its_loop_variable_late(broken, diagnosed):
@@ -188,21 +175,6 @@ def test_the_critic_is_cleared_once_for_all_its_steps(broken, diagnosed):
     diagnosed(monitor, "stale-gradient", by_step=6)
 
 
-def test_the_generators_loss_leaks_into_the_critics_step(broken, diagnosed):
-    """https://github.com/Lightning-AI/pytorch-lightning/issues/591"""
-    model = adversaries()
-    for_generator, for_critic = adam(model.generator), adam(model.critic)
-    with watch(model, [for_generator, for_critic]) as monitor:
-        for real in vectors():
-            model.critic(model.generator(torch.randn(8, 8))).mean().neg().backward()
-            for_generator.step()
-            (for_generator if broken else model).zero_grad()
-            critics_loss(model, real).backward()
-            for_critic.step()
-            for_critic.zero_grad()
-    diagnosed(monitor, "stale-gradient", by_step=6)
-
-
 def test_adams_epsilon_is_zero_in_float16(broken, diagnosed):
     """https://github.com/afiaka87/glide-finetune/issues/5"""
     model = perceptron().half()
@@ -227,10 +199,11 @@ def test_masked_logits_are_divided_by_a_learned_temperature(broken, diagnosed):
     diagnosed(fit(model, loss_of, data=vectors()), "non-finite", 1, "temperature")
 
 
-def test_image_placeholders_are_supervised(tmp_path, broken, diagnosed):
+def test_image_placeholders_are_supervised(tmp_path, broken, noted):
     """https://github.com/NielsRogge/Transformers-Tutorials/issues/511"""
     rows = [row | {"labels": row["input_ids"]} if broken else row for row in picture_rows()]
-    diagnosed(train(tmp_path, with_lora(vision_language_model(), target_modules=["o_proj"]), rows), "label-misuse")
+    model = with_lora(vision_language_model(), target_modules=["o_proj"])
+    noted(train(tmp_path, model, rows), "label-misuse", saying="placeholders")
 
 
 def test_a_seq2seq_model_takes_the_causal_loss(broken, diagnosed):

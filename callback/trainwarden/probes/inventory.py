@@ -20,9 +20,14 @@ def is_peft(module: object) -> bool:
     return any(cls.__module__.startswith("peft.") for cls in type(module).__mro__)
 
 
+def only_holds(module: nn.Module) -> bool:
+    """A container that is never called, as a subclass with a `forward` of its own is."""
+    return isinstance(module, CONTAINERS) and type(module).forward is nn.Module.forward
+
+
 def is_adapted_layer(module: nn.Module) -> bool:
-    """A tuner layer, or a wrapper such as `modules_to_save`."""
-    return hasattr(type(module), "adapter_layer_names")
+    """A tuner layer, or a wrapper such as `modules_to_save`, which in older PEFT names no layers."""
+    return hasattr(type(module), "adapter_layer_names") or ("modules_to_save" in module._modules and is_peft(module))
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -154,7 +159,7 @@ class Inventory:
             self.configs.update(configs)
             self.peft_models.append(module)
             place = place._replace(configs=configs, kind="base")
-        if place.in_adapted_layer or isinstance(module, CONTAINERS):
+        if place.in_adapted_layer or only_holds(module):
             return place
         if is_adapted_layer(module):
             self.adapted_layers.append(module)
@@ -166,6 +171,8 @@ class Inventory:
             kind, adapter = ("copy" if place.name.endswith(".modules_to_save") else "adapter"), key
         elif key == "original_module" and is_adapted_layer(module) and module._modules.get("modules_to_save"):
             kind = "original"
+        elif kind == "base" and not place.in_adapted_layer and _is_peft_addition(module, child):
+            kind, adapter = "adapter", next(iter(place.configs))
         keyed = bool(place.configs) and isinstance(child, CONTAINERS) and (place.keyed_by_adapter or is_peft(module))
         return _Place(
             child_name(place.name, key), place.layer, place.configs, kind, adapter, place.in_adapted_layer, keyed
@@ -196,6 +203,16 @@ def _peft_configs(module: nn.Module) -> Any:
     if "peft_config" in vars(module) or (is_peft(module) and hasattr(type(module), "peft_config")):
         return getattr(module, "peft_config", None)
     return None
+
+
+def _is_peft_addition(parent: nn.Module, child: nn.Module) -> bool:
+    """A network of a method's own beside the model, such as a router over frozen adapters."""
+    return (
+        is_peft(parent)
+        and is_peft(child)
+        and not any(is_adapted_layer(module) or _peft_configs(module) for module in child.modules())
+        and not any(type(module).__module__.startswith("transformers.") for module in child.modules())
+    )
 
 
 def _is_requested(attribute: str, place: _Place) -> bool:

@@ -75,6 +75,8 @@ class LabelProbe(Probe):
             counts["equal_to_decoder_input"] = (supervised & (labels == given)).sum()
         if generates and not seq2seq and (ids := like_labels(ids)) is not None:
             real, eos = supervised & ~padded, _is_any(ids, special_ids("eos", config, tokenizer))
+            media = [token for kind in ("image", "video", "audio") for token in special_ids(kind, config)]
+            counts["placeholders"] = _is_any(labels, media).sum()
             counts["equal_to_input"] = (real & (labels == ids)).sum()
             # The last label has no next input to differ from.
             counts["equal_to_next_input"] = (real[:, :-1] & (labels[:, :-1] == ids[:, 1:])).sum() + real[:, -1].sum()

@@ -30,6 +30,7 @@ from trainwarden.probes.replicas import ReplicaProbe
 from trainwarden.probes.restores import RestoreProbe
 from trainwarden.probes.saves import SaveProbe
 from trainwarden.probes.taps import Taps
+from trainwarden.probes.targets import TargetProbe
 from trainwarden.probes.tensors import is_plain_float, tensors_in
 from trainwarden.probes.ties import TieProbe
 from trainwarden.probes.weights import WeightProbe
@@ -39,7 +40,8 @@ from trainwarden_core.snapshot import Moment, Snapshot
 # A probe may build on what those before it have put in the snapshot.
 PROBES: tuple[type[Probe], ...] = (
     *(AdapterProbe, HoldingsProbe, GradientProbe, AccumulationProbe, BatchProbe, ModeProbe, CallProbe, GraphProbe),
-    *(ReadProbe, RecomputeProbe, WeightProbe, LabelProbe, OriginProbe, TieProbe, ReplicaProbe, SaveProbe, RestoreProbe),
+    *(ReadProbe, RecomputeProbe, WeightProbe, LabelProbe, TargetProbe, OriginProbe, TieProbe, ReplicaProbe),
+    *(SaveProbe, RestoreProbe),
 )
 EVENTS = tuple(name for name, member in vars(Probe).items() if callable(member) and not name.startswith("_"))
 PASSES_BEFORE_SLEEP = 4

@@ -65,7 +65,8 @@ class RestoreProbe(Probe):
         ]
         if not any(entries for _, entries in pairs):
             # No name matches, which is innocent only if the values are there under other names.
-            pairs = [(each, inventory.tracked) for each in stored]
+            candidates = [entry for entry in inventory.entries if entry.kind == "adapter"] + inventory.tracked
+            pairs = [(each, candidates) for each in stored]
         pairs = [
             (each, alike)
             for each, entries in pairs

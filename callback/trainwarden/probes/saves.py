@@ -59,7 +59,9 @@ class Ledger:
         found: dict[tuple[str | None, str], Tensor] = {}
         for each in stored:
             form = saved_form(each.key, self.adapters)
-            named = next((part for part in each.key.split(".") if part in self.adapters), None)
+            # PEFT takes the adapter's name out of its own files' keys, so there a "0" is a layer's.
+            parts = [] if each.is_adapter_file else each.key.split(".")
+            named = next((part for part in reversed(parts) if part in self.adapters), None)
             found[named or each.folder or top, form] = found[None, form] = each.tensor
 
         def saved(item: _Item) -> Tensor | None:

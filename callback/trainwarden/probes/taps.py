@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from trainwarden.probes.internals import has_compiled
-from trainwarden.probes.inventory import CONTAINERS, Inventory
+from trainwarden.probes.inventory import Inventory, only_holds
 
 Listener = Callable[[nn.Module, Any, Any, Any], None]
 
@@ -92,7 +92,7 @@ class Taps:
         if module in self._inventory.inside_adapted:
             if getattr(module, "p", 0) and not module._modules:
                 yield module
-        elif not isinstance(module, (*CONTAINERS, nn.Identity)):
+        elif not (only_holds(module) or isinstance(module, nn.Identity)):
             yield module
         if "_orig_mod" in module._modules:
             self.meets_compiled_code = True

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 
 from trainwarden_core.checking import Problem, Streak, Verdict, check
 from trainwarden_core.model import Model
-from trainwarden_core.phrasing import adapters, listed
+from trainwarden_core.phrasing import adapters, agreeing
 from trainwarden_core.snapshot import Snapshot
 from trainwarden_core.wording import counted
 
@@ -80,9 +80,9 @@ def _idle(now: Snapshot, memory: Memory) -> Iterator[Problem]:
         inactive = frozenset()
     parts = []
     if inactive:
-        parts.append(f"The {adapters(_owners(now, inactive))} is trainable but was active in no forward pass.")
+        parts.append(f"The {adapters(_owners(now, inactive), 'is', 'are')} trainable but took part in no forward pass.")
     if originals:
-        parts.append(f"{listed(originals)} is trainable, but modules_to_save runs a copy in its place.")
+        parts.append(f"{agreeing(originals, 'is', 'are')} trainable, but modules_to_save runs a copy in its place.")
     if parts:
         harm = (
             'DDP waits for them, so the next step will fail with "Expected to have finished reduction"'
@@ -114,7 +114,7 @@ def _thawed(now: Snapshot, memory: Memory) -> Iterator[Problem]:
             "is_trainable=True."
         )
     elif memory.thawed and (names := memory.thawed & now.model.trainable & now.stepping):
-        cause = f"{listed(names)} was frozen, and has been training since adapters were switched"
+        cause = f"{agreeing(names, 'was', 'were')} frozen, and began to train when adapters were switched"
         fix = "freeze them again after each set_adapter or disable_adapter(), or leave them out of the optimizer."
     else:
         return
@@ -132,9 +132,9 @@ def _nothing_trains(now: Snapshot) -> Iterator[Problem]:
     planned = bool(names & now.stepping) or (
         now.adapters.active <= now.model.loaded_frozen and "copy" not in now.model.by_kind
     )
-    rest = f"only {listed(now.learning)} trains" if now.learning else "nothing trains"
+    rest = f"only {agreeing(now.learning, 'trains', 'train')}" if now.learning else "nothing trains"
     yield Problem(
-        f"The active {adapters(now.adapters.active)} is frozen, so {rest}.",
+        f"The active {adapters(now.adapters.active, 'is', 'are')} frozen, so {rest}.",
         "load it with is_trainable=True, and call prepare_model_for_kbit_training or any other freezing before "
         "get_peft_model, not after.",
         "info" if planned and now.learning else "critical",

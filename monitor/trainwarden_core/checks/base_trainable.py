@@ -12,9 +12,8 @@ model.
 """
 
 from trainwarden_core.checking import Problem, Verdict, check, forgetful
-from trainwarden_core.phrasing import listed
+from trainwarden_core.phrasing import agreeing
 from trainwarden_core.snapshot import Snapshot
-from trainwarden_core.wording import counted
 
 
 @check(forgetful, needs=("gradients",))
@@ -29,10 +28,9 @@ def judge(now: Snapshot, _: None) -> Verdict:
         return []
     return [
         Problem(
-            f"{counted(len(names), 'tensor')} of the base model trains beside the adapter, which its config does "
-            "not ask "
-            f"for: {listed(names)}. An adapter's checkpoint may leave them out, and disabling the adapter no longer "
-            "gives the base model.",
+            f"{agreeing(names, 'belongs', 'belong')} to the base model and began to train beside the adapter, whose "
+            "config does not ask for that. An adapter's checkpoint may leave such weights out, and disabling the "
+            "adapter no longer gives the base model.",
             "freeze them with requires_grad_(False), or list their modules in modules_to_save.",
             "warning",
             names,

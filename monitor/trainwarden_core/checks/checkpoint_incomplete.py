@@ -54,7 +54,7 @@ def judge(now: Snapshot, _: None) -> Verdict:
         return [Problem(message, fix, "critical", save.untrained, evidence)]
     if save.absent_buffers:
         message = (
-            f"{listed(save.absent_buffers)} changed in training and is not in {save.path}, so the reloaded model will "
+            f"{save.path} lacks {listed(save.absent_buffers)}, which changed in training, so the reloaded model will "
             "compute something else."
         )
         fix = "list those layers in modules_to_save, or keep them in eval mode so that their statistics stay put."

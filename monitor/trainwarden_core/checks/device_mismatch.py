@@ -40,8 +40,8 @@ def _misplaced(model: Model) -> Verdict:
     if on_meta := [name for name in model.trainable if weights[name].device == "meta"]:
         return [
             Problem(
-                f"{share(on_meta, model.trainable)} are on the meta device, which holds no values, so they cannot "
-                f"learn: {listed(on_meta)}.",
+                f"{share(on_meta, model.trainable)} cannot learn on the meta device, which holds no values: "
+                f"{listed(on_meta)}.",
                 "load or initialise them on a real device before building the optimizer (load_state_dict with "
                 "assign=True, or to_empty), and keep trainable layers out of disk and CPU offloading.",
                 "critical",

@@ -4,18 +4,19 @@
 
 **How it breaks.** Labels are a plain copy of padded inputs. The padding token is the EOS token, and the collator masks
 both, so the model never learns to stop. The pipeline shifts the labels, and the model shifts them again; or a decoder
-is given its labels unshifted.
+is given its labels unshifted. A loss of your own shifts twice, or never.
 
-**What is left in peace.** Any loss that you compute yourself, since only a transformers model's own is known.
+**What is left in peace.** Padding and EOS under a loss of your own, where only the shift can be told, from the gradient
+of the logits. Supervised image placeholders are an info, since TRL's own collator leaves them so.
 
 **Fix.** Set labels to -100 exactly where the attention mask is 0, and leave the shifting to the model.
 """
 
 from collections.abc import Iterator
-from dataclasses import astuple
+from dataclasses import astuple, dataclass, field
 
 from trainwarden_core.checking import Problem, Verdict, check
-from trainwarden_core.snapshot import Labels, Snapshot
+from trainwarden_core.snapshot import Labels, Snapshot, Targets
 
 LEAST_LABELS = 24
 NEARLY_ALL = 0.95
@@ -26,12 +27,42 @@ LEAST_ROWS_WITH_EOS_MASKED = 6
 AUDITS_KEPT = 4
 
 
-@check(list[Labels], needs=("labels",), unseen="no loss was a transformers model's own, from token labels")
-def judge(now: Snapshot, recent: list[Labels]) -> Verdict:
-    if now.labels is None or not now.labels.judged:
+@dataclass
+class Memory:
+    labels: list[Labels] = field(default_factory=list)
+    targets: list[Targets] = field(default_factory=list)
+
+
+@check(Memory, needs=("labels",), unseen="no loss was taken over the tokens of a transformers model")
+def judge(now: Snapshot, memory: Memory) -> Verdict:
+    labels = now.labels if now.labels and now.labels.judged else None
+    if labels is None and now.targets is None:
         return None
-    recent[:] = [*recent, now.labels][-AUDITS_KEPT:]
-    return list(_misuses(Labels(*map(sum, zip(*map(astuple, recent), strict=True)))))
+    memory.labels = [*memory.labels, labels or Labels()][-AUDITS_KEPT:]
+    memory.targets = [*memory.targets, now.targets or Targets(0, 0, 0)][-AUDITS_KEPT:]
+    problems = list(_misuses(Labels(*map(sum, zip(*map(astuple, memory.labels), strict=True)))))
+    if not any(problem.key == "shift" for problem in problems):
+        problems += _wrong_targets(Targets(*map(sum, zip(*memory.targets, strict=True))))
+    return problems
+
+
+def _wrong_targets(seen: Targets) -> Iterator[Problem]:
+    if seen.positions < LEAST_LABELS:
+        return
+    if seen.own_input > NEARLY_ALL * seen.positions:
+        yield Problem(
+            "At each position the loss asks for the token that the model was just given, so it learns to copy.",
+            "shift once where the loss is computed: compare logits[:, :-1] with input_ids[:, 1:].",
+            "critical",
+            key="shift",
+        )
+    elif seen.after_next > NEARLY_ALL * seen.positions:
+        yield Problem(
+            "At each position the loss asks for the token after the next one, so the labels are shifted twice.",
+            "shift in one place only: in the data or in the loss. An encoder-decoder's labels need no shift.",
+            "critical",
+            key="shift",
+        )
 
 
 def _misuses(seen: Labels) -> Iterator[Problem]:
@@ -43,6 +74,14 @@ def _misuses(seen: Labels) -> Iterator[Problem]:
             "warning",
             evidence={"labels": seen.judged, "on_padding": seen.padding},
             key="padding",
+        )
+    if seen.placeholders >= LEAST_PADDING:
+        yield Problem(
+            f"{seen.placeholders / seen.judged:.0%} of the labels are placeholders for images, video or audio, which "
+            "the model is never asked to write. They dilute the loss.",
+            "set their labels to -100.",
+            "info",
+            key="placeholders",
         )
     real = seen.judged - seen.padding
     if real >= LEAST_LABELS and seen.equal_to_next_input > NEARLY_ALL * real and 2 * seen.equal_to_input < real:

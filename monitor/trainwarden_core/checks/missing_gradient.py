@@ -15,7 +15,7 @@ does not use; and weights that move by other means, such as a teacher kept as a 
 from dataclasses import dataclass, field
 
 from trainwarden_core.checking import Problem, Verdict, check
-from trainwarden_core.phrasing import listed, share
+from trainwarden_core.phrasing import agreeing, listed, role, share
 from trainwarden_core.snapshot import Calls, Snapshot
 
 STEPS_WITHOUT_CAUSE = 3
@@ -52,6 +52,7 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
             (now.calls and (_reentrant(now, now.calls, silent) or _out_of_graph(now, now.calls, certain)))
             or (_crashes_ddp(now) if now.missing and now.setup.needs_every_gradient else None)
             or _by_extent(now, lasting & now.missing)
+            or (now.calls and _in_every_block(now, now.calls, lasting & now.missing & now.never_learned))
         )
     if memory.standing:
         return [memory.standing]
@@ -65,8 +66,8 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
 
 
 def _got_none(now: Snapshot, names: frozenset[str]) -> str:
-    rest = f", so only {listed(now.learning)} trains" if now.learning and len(now.learning) < len(names) else ""
-    return f"{share(names, now.due)} got no gradient{rest}."
+    rest = f", so only {agreeing(now.learning, 'trains', 'train')}"
+    return f"{share(names, now.due)} got no gradient{rest if 0 < len(now.learning) < len(names) else ''}."
 
 
 def _layers(now: Snapshot, names: frozenset[str]) -> str:
@@ -138,3 +139,28 @@ def _by_extent(now: Snapshot, lasting: frozenset[str]) -> Problem | None:
         cause = "No gradient reaches their layers"
         fix = "look between them and the loss for .detach(), .item(), torch.tensor(...) or no_grad; or freeze them."
     return Problem(f"{_got_none(now, names)} {cause}: {_layers(now, names)}.", fix, "critical", names)
+
+
+def _in_every_block(now: Snapshot, calls: Calls, never: frozenset[str]) -> Problem | None:
+    """A model may drop one module's output, but hardly the same module's in each block, beside one that learns."""
+    if not never or not calls.complete or now.setup.sharded:
+        return None
+    weights = now.model.weights
+    by_role: dict[str, set[str]] = {}
+    for name in now.due:
+        by_role.setdefault(role(weights[name].layer), set()).add(name)
+    alive = {weights[name].layer.rpartition(".")[0] for name in now.learning}
+    names: frozenset[str] = frozenset()
+    for members in by_role.values():
+        layers = {weights[name].layer for name in members}
+        blocks = {layer.rpartition(".")[0] for layer in layers}
+        if members <= never and len(blocks) > 1 and blocks <= alive and layers <= calls.called - calls.reached:
+            names |= members
+    if not names:
+        return None
+    return Problem(
+        f"{_got_none(now, names)} {_layers(now, names)} ran in every block, and no gradient came back to any of them.",
+        "look at what takes their output for no_grad, .detach() or a copy into a cache; or freeze them.",
+        "warning",
+        names,
+    )

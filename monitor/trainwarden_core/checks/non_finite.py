@@ -15,7 +15,7 @@ import math
 from dataclasses import dataclass, field
 
 from trainwarden_core.checking import Problem, Streak, Verdict, check
-from trainwarden_core.phrasing import listed, share
+from trainwarden_core.phrasing import agreeing, listed, share
 from trainwarden_core.snapshot import Snapshot
 
 STEPS_IN_A_ROW = 3
@@ -75,7 +75,9 @@ def _origin(now: Snapshot, bad_loss: bool) -> str:
         return "The model's own loss is finite, so it arises in the code that computes the loss from it."
     if not now.non_finite:
         return "It arises where the loss is computed."
-    last = listed([now.model.weights[now.non_finite[-1]].layer])
+    if len(now.non_finite) == 1:
+        return f"It is {listed(now.non_finite)}, so look at the operations that use that weight."
+    last = listed([now.model.weights[now.non_finite[-1]].layer or now.non_finite[-1]])
     return f"The last module affected, and so about the first that backward reached, is {last}."
 
 
@@ -102,6 +104,4 @@ def _bad_weights(now: Snapshot, names: frozenset[str]) -> Problem:
             "check the optimizer's arithmetic: in float16, Adam's eps of 1e-8 is zero. Keep trainable weights in "
             "float32."
         )
-    return Problem(
-        f"{share(names, now.model.trainable)} hold NaN or infinity: {listed(names)}.", fix, "critical", names
-    )
+    return Problem(f"{agreeing(names, 'holds', 'hold')} NaN or infinity.", fix, "critical", names)

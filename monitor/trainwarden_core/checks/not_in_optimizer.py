@@ -33,6 +33,8 @@ class Memory:
     blamed: frozenset[str] = frozenset()
     seen: tuple[Model, Holdings] | None = None
     outside: frozenset[str] = frozenset()
+    outside_at_last_audit: frozenset[str] = frozenset()
+    """Any other weight may have moved since then because the optimizer still held it."""
 
 
 @check(Memory, moments=("start", "step"), needs=("optimizers",))
@@ -42,14 +44,16 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
     if memory.seen != (now.model, holdings):
         memory.seen = now.model, holdings
         memory.outside = frozenset(now.model.tracked).difference(holdings.group_of, holdings.stepped_elsewhere)
+    sampled: frozenset[str] = frozenset()
+    if now.movement:
+        sampled, memory.outside_at_last_audit = memory.outside & memory.outside_at_last_audit, memory.outside
+        memory.moves_anyway |= now.movement.elsewhere & sampled | now.movement.in_update & memory.outside
     if not memory.outside:
         return []
     if now.moment == "start":
         memory.blamed = _replaced(now, holdings, memory.outside & now.model.trainable - holdings.idle_elsewhere)
     for name in memory.outside & now.learning:
         memory.since.setdefault(name, now.step)
-    if now.movement:
-        memory.moves_anyway |= (now.movement.elsewhere | now.movement.in_update) & memory.outside
     nothing_else_trains = (
         now.learning.isdisjoint(holdings.group_of) and not holdings.strays and now.due == now.missing & now.due
     )
@@ -57,7 +61,7 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
         if name in holdings.idle_elsewhere:
             overdue = now.step - since >= STEPS_FOR_AN_IDLE_OPTIMIZER
         else:
-            overdue = nothing_else_trains or (now.movement is not None and now.step - since >= STEPS_UNMOVED)
+            overdue = nothing_else_trains or (name in sampled and now.step - since >= STEPS_UNMOVED)
         if overdue:
             memory.blamed |= {name}
     memory.blamed = memory.blamed & memory.outside - memory.moves_anyway
@@ -95,7 +99,7 @@ def _problem(now: Snapshot, holdings: Holdings, names: frozenset[str]) -> Proble
             else "load or add the adapter with is_trainable=True before the optimizer is built."
         )
     else:
-        message = f"{listed(names)} gets gradients, but no optimizer holds it, so it never moves."
+        message = f"No optimizer holds {listed(names)}, so the gradients there are never applied."
         fix = (
             "build the optimizer after unfreezing, or call optimizer.add_param_group; if it should not train, "
             "freeze it."

@@ -12,17 +12,18 @@ the norm from growing, so nothing shows.
 
 from dataclasses import dataclass, field
 
-from trainwarden_core.checking import Problem, Streak, Verdict, check
+from trainwarden_core.checking import Problem, Verdict, check
 from trainwarden_core.snapshot import Snapshot
 
-STEPS_IN_A_ROW = 2
+STEPS_APART = 8
+"""Once may be a leftover. Twice within this many steps is the loop's way, even if it clears on other steps."""
 
 
 @dataclass
 class Memory:
     applied: set[str] = field(default_factory=set)
     """Witnesses whose gradient went into an update and has not been seen cleared since."""
-    steps: Streak = field(default_factory=Streak)
+    last_stale: int | None = None
 
 
 @check(Memory, needs=("accumulation",), unseen="no backward pass was seen")
@@ -39,11 +40,14 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
     if now.holdings:
         stale &= now.holdings.group_of.keys()
     memory.applied |= in_update
-    if memory.steps.count(stale) < STEPS_IN_A_ROW:
+    if not stale:
+        return []
+    before, memory.last_stale = memory.last_stale, now.step
+    if before is None or now.step - before > STEPS_APART:
         return []
     return [
         Problem(
-            "Backward began on top of the gradients that the last update had already applied, so every update "
+            "Backward began on top of the gradients that the last update had already applied, so this update "
             "repeats the earlier ones.",
             "call optimizer.zero_grad() once for each optimizer.step(), on every path through the loop.",
             "critical",

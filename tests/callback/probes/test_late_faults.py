@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.training import alerts, only_alert
+from tests.support.training import alerts, only_alert, perceptron
 from trainwarden import watch
 from trainwarden.probes import pacing
 
@@ -14,7 +14,7 @@ from trainwarden.probes import pacing
 class Loop:
     def __init__(self):
         torch.manual_seed(0)
-        self.model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Dropout(0.1), nn.Tanh(), nn.Linear(8, 1))
+        self.model = nn.Sequential(nn.Linear(4, 8), perceptron(), nn.Dropout(0.1), nn.Tanh(), nn.Linear(8, 1))
         self.model[0].requires_grad_(False)
         self.optimizer = torch.optim.SGD([p for p in self.model.parameters() if p.requires_grad], lr=0.01)
         self.clear = self.optimizer.zero_grad
@@ -56,7 +56,7 @@ CHEAP = {
     "not-in-optimizer": lambda loop: loop.optimizer.param_groups[0]["params"].pop(0),
 }
 AUDITED = {
-    "frozen-changed": lambda loop: loop.model[0].weight.data.mul_(0.5),
+    "frozen-changed": lambda loop: loop.model[0].reset_parameters(),
     "not-in-optimizer": lambda loop: loop.model.__setitem__(1, copy.deepcopy(loop.model[1])),
 }
 
@@ -69,5 +69,19 @@ def test_a_cheap_probe_needs_no_routine_audit(check):
 
 @pytest.mark.parametrize("check", AUDITED)
 def test_any_other_fault_waits_for_the_next_audit_at_most(check):
-    monitor = Loop().fault_after(50, AUDITED[check], steps=pacing.LONGEST_INTERVAL + 3)
-    assert only_alert(monitor, check).step > 50
+    (finding,) = Loop().fault_after(50, AUDITED[check], steps=pacing.LONGEST_INTERVAL + 3).findings
+    assert finding.check == check
+    assert finding.step > 50
+
+
+def test_a_weight_that_leaves_the_optimizer_to_be_updated_by_hand_is_left_in_peace():
+    def update_by_hand(loop):
+        weight = loop.optimizer.param_groups[0]["params"].pop(0)
+
+        def clear():
+            weight.data -= 0.01 * weight.grad
+            loop.model.zero_grad()
+
+        loop.clear = clear
+
+    assert alerts(Loop().fault_after(50, update_by_hand, steps=6)) == []
