@@ -49,6 +49,8 @@ class Training:
     checkpoint: Path | None = None
     """The folder that it has resumed from."""
     follows: Lineage | None = None
+    is_retry: bool = False
+    """The same `train()` starts over, as for a smaller batch."""
     under_trainer: bool = False
     batches_are_given: bool = False
 
@@ -96,7 +98,8 @@ class Session(Driver):
         with self.guarded():
             if self.engine:
                 self.undo += [self.engine.attach(), self.engine.register_step_pre_hook(self.engine_ready).remove]
-            self.run.greet()
+            if not training.is_retry:
+                self.run.greet()
             self.run.judge(self.observer.start().read())
 
     def _connect(self) -> None:

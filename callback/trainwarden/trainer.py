@@ -151,6 +151,7 @@ class MonitorCallback(Callback, TrainerCallback):  # type: ignore[misc]
         given = (frame.f_locals.get("resume_from_checkpoint") for frame in frames)
         checkpoint = next((Path(path) for path in given if isinstance(path, str | Path)), None)
         follows = Lineage.read(checkpoint) if checkpoint else None
+        is_retry = False
         if self._runs and (earlier := self._runs[-1]).end is None:
             # The check before wrapping, or a try at another batch size, was this same run's last attempt.
             if self._session is None or self._session.run is not earlier:
@@ -158,7 +159,7 @@ class MonitorCallback(Callback, TrainerCallback):  # type: ignore[misc]
                 follows = follows or Lineage.of(earlier.header)
             elif self._session.retries and self._session.is_in_loop():
                 self._session.close(_RETRYING, quietly=True)
-                follows = Lineage.of(earlier.header)
+                follows, is_retry = Lineage.of(earlier.header), True
         if self._session is not None:
             self._session.close(End(outcome="failed", reason="train() was left by an exception"))
         training = Training(
@@ -174,6 +175,7 @@ class MonitorCallback(Callback, TrainerCallback):  # type: ignore[misc]
             total_steps=state.max_steps,
             checkpoint=checkpoint,
             follows=follows,
+            is_retry=is_retry,
             under_trainer=True,
             batches_are_given=trainer is not None,
         )

@@ -1,3 +1,4 @@
+import contextlib
 import signal
 import subprocess
 import sys
@@ -56,9 +57,7 @@ def test_however_a_trainer_ends_nothing_is_left_and_the_run_says_how(tmp_path, d
 
     trainer = make_trainer(tmp_path, callbacks=[MonitorCallback()], cls=Failing)
     before = traces(trainer.model)
-    if error:
-        pytest.raises(error, trainer.train)
-    else:
+    with pytest.raises(error) if error else contextlib.nullcontext():
         trainer.train()
     assert traces(trainer.model) == before
     assert "training_step" not in vars(trainer)
