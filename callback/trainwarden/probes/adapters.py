@@ -16,7 +16,8 @@ LAYERS_READ = 4
 
 def layer_state(layer: Any) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
     """Active adapters, merged adapters, and whether all are disabled."""
-    active = layer.active_adapters
+    # Older PEFT's modules_to_save has only one.
+    active = layer.active_adapters if hasattr(type(layer), "active_adapters") else [layer.active_adapter]
     return tuple(active), tuple(vars(layer).get("merged_adapters", ())), bool(layer.disable_adapters)
 
 
