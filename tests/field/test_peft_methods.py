@@ -68,7 +68,9 @@ def experts(folder):
 
 def assert_left_in_peace(folder, method, options):
     rows = [row | COLUMNS.get(method, {}) for row in token_rows(length=LENGTH)]
-    for checkpoint in (None, str(folder / "output/checkpoint-3")):
+    # Trainer cannot resume X-LoRA: its optimizer's state no longer fits.
+    resumes = [] if method == PeftType.XLORA else [str(folder / "output/checkpoint-3")]
+    for checkpoint in (None, *resumes):
         config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[method](task_type="CAUSAL_LM", **options)
         model, monitor = get_peft_model(language_model(attention_bias=True), config), MonitorCallback()
         before = {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}

@@ -67,7 +67,10 @@ def _gone_around(now: Snapshot, memory: Memory) -> Problem | None:
     calls, weights = now.calls, now.model.weights
     if calls is None or not calls.complete or not calls.called:
         return None
-    uncalled = frozenset(name for name in now.silent & now.stepping if weights[name].layer not in calls.called)
+    # A first gradient of zero came from autograd, so some code used the weight. Sharding fills in zeros itself.
+    used = now.learning if now.setup.sharded else now.learning | now.zero & now.never_learned
+    took_part = calls.called | {weights[name].layer for name in used}
+    uncalled = frozenset(name for name in now.silent & now.stepping if weights[name].layer not in took_part)
     if names := [name for name in uncalled if weights[name].layer in calls.read_not_called]:
         return Problem(
             f"{listed(weights[name].layer for name in names)} is never called: other code reads the base weight "

@@ -6,7 +6,7 @@ differs from the first, the gradients are those of another function: zero, or no
 **How it breaks.** Keyword arguments that a hook added, such as aLoRA's `alora_offsets`, are gone by backward. The
 active adapter or the training mode is switched between forward and backward. Dropout draws other masks.
 
-**Fix.** Use the model's own `gradient_checkpointing_enable()`, run backward before switching adapters, and keep
+**Fix.** Use the model's own checkpointing, not an outside wrapper. Run backward before switching adapters, and keep
 `preserve_rng_state=True`. Turning checkpointing off always works.
 """
 
@@ -17,8 +17,8 @@ from trainwarden_core.snapshot import Snapshot
 _CAUSES = {
     "arguments": (
         "again with {again} where the forward pass had {forward}",
-        "use model.gradient_checkpointing_enable() with a current PEFT, which carries its arguments into the "
-        "recomputation, not an outside wrapper; or turn checkpointing off.",
+        "in place of an outside wrapper, use the model's own checkpointing, which a current PEFT knows of: "
+        "gradient_checkpointing_enable(), lately activation_checkpointing_enable(). Or turn checkpointing off.",
     ),
     "adapters": (
         "again with {again} where the forward pass had {forward}",

@@ -71,7 +71,7 @@ class OwnCheckpoint(torch.autograd.Function):
         return None, ctx.x.grad
 
 
-@pytest.mark.parametrize(("broken", "named"), [(False, []), (True, [("critical", 12)])])
+@pytest.mark.parametrize(("broken", "named"), [(False, []), (True, [("zero-gradient", 12)])])
 def test_fused_kernels_under_a_checkpoint_of_their_own_are_judged_by_their_gradients(attach, tmp_path, broken, named):
     def fused(layer: LoraLayer, x):
         return FusedLora.apply(x, layer.weight, layer.lora_A.default.weight, layer.lora_B.default.weight, broken)
@@ -89,7 +89,7 @@ def test_fused_kernels_under_a_checkpoint_of_their_own_are_judged_by_their_gradi
         fuse(layer.mlp)
     make_trainer(tmp_path, model).train()
     (summary,) = summaries(plan)
-    assert [(f.severity, len(f.parameters)) for f in summary.findings if f.severity != "info"] == named
+    assert [(f.check, len(f.parameters)) for f in summary.findings if f.severity != "info"] == named
 
 
 def test_an_optimizer_that_steps_inside_the_backward_pass_raises_no_alert(attach, tmp_path):
