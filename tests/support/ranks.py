@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from tests.support.training import batches, token_rows
 from trainwarden import peers
 
 RANKS = 2
@@ -21,7 +22,7 @@ HANG_SECONDS = 240
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.training", "tests.support.sharding", "deepspeed", "lightning"])
+_context.set_forkserver_preload(["tests.support.preloaded"])
 
 
 class Launch(NamedTuple):
@@ -51,6 +52,11 @@ def on_two_ranks(function, *args, **kwargs):
             del store
         assert not any(process.exitcode for process in ranks), log.read_text()
         return Launch([pickle.loads(log.with_name(str(rank)).read_bytes()) for rank in range(RANKS)], log.read_text())
+
+
+def own_batches(steps=6):
+    """Inside a rank: data that the other does not see."""
+    return batches(token_rows(4 * steps, seed=dist.get_rank()), steps=steps)
 
 
 def _rank(rank, port, environment, log, function, args, kwargs):

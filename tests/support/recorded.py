@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.support.training import alerts
 from trainwarden_core import norms
 from trainwarden_core.runs import find_run
 from trainwarden_core.summary import summarise_run
@@ -25,3 +26,10 @@ def summary(folder):
 
 def true_norms(model):
     return {name: float(torch.norm(p.grad.float())) for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_silent(folder, printed, steps):
+    """One greeting and one summary, whatever the number of ranks."""
+    assert alerts(summary(folder)) == []
+    assert printed.count("trainwarden: ") == 2, printed
+    assert f"finished after {steps} steps: no problem found" in printed

@@ -13,12 +13,25 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 from transformers import Trainer
 
-from tests.support.training import adam, make_trainer
+from tests.support.training import adam, make_trainer, token_rows, with_lora
 
 CPU = torch.device("cpu")
 ACCUMULATION = 2
 CLIP = 0.01
 """Low enough to bite at every step, so that a norm taken after clipping would show."""
+
+
+def lora():
+    """Of rank 1, so that FSDP2 leaves one rank an empty part of each lora_A."""
+    return with_lora(r=1)
+
+
+def dead_lora():
+    model = lora()
+    for name, parameter in model.named_parameters():
+        if "lora_A" in name:
+            parameter.data.zero_()
+    return model
 
 
 class Loop(NamedTuple):
@@ -84,8 +97,8 @@ def fsdp2(model):
 def _deepspeed_config(stage, offload=False, **more):
     import deepspeed
 
-    # Optional, and compiled on first use, which takes minutes.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Its shared-memory op is optional, and compiled on first use, which takes minutes.
+    deepspeed.ops.__compatible_ops__ = {}
     zero = {"stage": stage, "stage3_param_persistence_threshold": 0}
     return {
         "zero_optimization": zero | ({"offload_optimizer": {"device": "cpu"}} if offload else {}),
@@ -143,7 +156,8 @@ def trainer_under(backend, folder, model, callbacks, **overrides):
         # With use_cpu, Accelerate leaves DeepSpeed out.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         overrides |= {"deepspeed": _deepspeed_config(int(backend[4])), "use_cpu": False}
-    return make_trainer(folder, model, callbacks, **overrides)
+    cls = functools.partial(overrides.pop("cls", Trainer), eval_dataset=token_rows(8, seed=1))
+    return make_trainer(folder, model, callbacks, cls=cls, **overrides)
 
 
 def collectives_so_far():

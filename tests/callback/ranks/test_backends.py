@@ -10,8 +10,8 @@ from torch.distributed.fsdp import MixedPrecision, ShardingStrategy
 
 from tests.support import sharding
 from tests.support.ranks import RANKS, on_two_ranks
-from tests.support.recorded import recorded_norms, recorded_steps, summary, true_norms
-from tests.support.sharding import ACCUMULATION, CLIP, LOOPS, collectives_so_far, fsdp1, zero
+from tests.support.recorded import assert_silent, recorded_norms, recorded_steps, summary, true_norms
+from tests.support.sharding import ACCUMULATION, CLIP, LOOPS, collectives_so_far, dead_lora, fsdp1, lora, zero
 from tests.support.training import adam, batches, with_lora
 from trainwarden import watch
 from trainwarden_core.norms import ELSEWHERE, unpack
@@ -26,23 +26,10 @@ EXACT_VARIANTS = {
     "zero3-offload": functools.partial(zero, stage=3, offload=True),
 }
 ROUNDED_VARIANTS = {
-    "fsdp1-bf16": functools.partial(fsdp1, mixed_precision=MixedPrecision(torch.bfloat16, torch.bfloat16)),
+    "fsdp1-bf16": functools.partial(fsdp1, mixed_precision=MixedPrecision(torch.bfloat16, cast_forward_inputs=True)),
     "zero2-bf16": functools.partial(zero, stage=2, bf16={"enabled": True}),
     "zero3-bf16": functools.partial(zero, stage=3, bf16={"enabled": True}),
 }
-
-
-def lora():
-    """Of rank 1, so that FSDP2 leaves one rank an empty part of each lora_A."""
-    return with_lora(r=1)
-
-
-def dead_lora():
-    model = lora()
-    for name, parameter in model.named_parameters():
-        if "lora_A" in name:
-            parameter.data.zero_()
-    return model
 
 
 def micro_batches(step, ranks):
@@ -74,12 +61,6 @@ def train(wrap, make_model=lora, steps=STEPS, **options):
     return done
 
 
-def assert_silent(folder, printed):
-    assert [finding for finding in summary(folder).findings if finding.severity != "info"] == []
-    assert printed.count("trainwarden: ") == 2, printed
-    assert f"finished after {STEPS} steps: no problem found" in printed
-
-
 @pytest.mark.parametrize("backend", [*LOOPS, *EXACT_VARIANTS])
 def test_a_sound_run_is_one_silent_run_with_the_norms_and_names_of_one_process(backend, data_dir):
     launch = on_two_ranks(train, (LOOPS | EXACT_VARIANTS)[backend])
@@ -88,7 +69,7 @@ def test_a_sound_run_is_one_silent_run_with_the_norms_and_names_of_one_process(b
     assert [[header.rank for header in ranks] for ranks in run.attempts] == [[0, 1]]
     assert {step.scope for step in run.steps()} == {"global"}
     assert recorded_norms(data_dir) == [pytest.approx(step, rel=1e-3) for step in norms_in_one_process()]
-    assert_silent(data_dir, launch.printed)
+    assert_silent(data_dir, launch.printed, STEPS)
 
 
 @pytest.mark.parametrize("backend", ROUNDED_VARIANTS)
@@ -96,7 +77,7 @@ def test_a_sound_run_in_bfloat16_over_master_weights_is_silent(backend, data_dir
     launch = on_two_ranks(train, ROUNDED_VARIANTS[backend])
 
     assert recorded_norms(data_dir)[0] == pytest.approx(norms_in_one_process()[0], rel=0.1)
-    assert_silent(data_dir, launch.printed)
+    assert_silent(data_dir, launch.printed, STEPS)
 
 
 @pytest.mark.parametrize("backend", LOOPS)
@@ -155,7 +136,7 @@ def test_an_empty_shard_is_no_zero_gradient(backend, data_dir):
         norm for rank in run.attempts[0] for _, step, _ in run._steps_of(rank) for norm in unpack(step.norms)
     }
     assert all(step["model.layers.0.mlp.act_fn.weight"] > 0 for step in recorded_norms(data_dir))
-    assert_silent(data_dir, launch.printed)
+    assert_silent(data_dir, launch.printed, STEPS)
 
 
 def half_precision(model, stage):
@@ -188,7 +169,7 @@ def test_fsdp2_may_have_run_a_validation_before_it_is_watched(data_dir):
     launch = on_two_ranks(train, validated_first, functools.partial(with_lora, target_modules=["q_proj", "lm_head"]))
 
     assert all(norm > 0 for norm in recorded_norms(data_dir)[-1].values())
-    assert_silent(data_dir, launch.printed)
+    assert_silent(data_dir, launch.printed, STEPS)
 
 
 def train_the_inner_model(wrap):
@@ -221,4 +202,4 @@ def test_an_unknown_private_layout_costs_only_the_checks_that_need_it(data_dir):
     unchecked = summary(data_dir).unchecked
     assert unchecked["zero-gradient"] == "this version of the sharding library has no `_handle`"
     assert {"no-supervision", "label-misuse", "eval-mode", "duplicate-data"}.isdisjoint(unchecked)
-    assert_silent(data_dir, launch.printed)
+    assert_silent(data_dir, launch.printed, STEPS)
