@@ -109,7 +109,7 @@ class Observer:
         self.emit("start")
         self._begin_step(open_taps=True)
         if self._taps.meets_compiled_code:
-            self.subject.hidden["layers"] = COMPILED
+            self.subject.hidden |= dict.fromkeys(("layers", "graph"), COMPILED)
         return first
 
     def blank_window(self, moment: Moment, audited: bool = True) -> Window:
