@@ -123,9 +123,17 @@ class FineTune:
 
 
 def _load(name: str) -> tuple[Any, Any]:
+    """From the cache first: with the hub out of reach, transformers retries for a minute and may then fail."""
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name).float()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        return _load_pretrained(name, local_files_only=True)
+    except UnusableModelError:
+        return _load_pretrained(name, local_files_only=False)
+
+
+def _load_pretrained(name: str, local_files_only: bool) -> tuple[Any, Any]:
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, local_files_only=local_files_only).float()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=local_files_only)
     except Exception as error:  # Each layer below has its own: hub, network, JSON, safetensors, transformers.
         raise UnusableModelError(_gist(error)) from error
     if tokenizer.eos_token is None or not text.invocation_tokens(tokenizer):
