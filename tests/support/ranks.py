@@ -18,7 +18,7 @@ from tests.support.training import batches, token_rows
 from trainwarden import peers
 
 RANKS = 2
-HANG_SECONDS = 240
+HANG_SECONDS = 120
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 _context = multiprocessing.get_context("forkserver")

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from peft import LoraConfig
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 from transformers import Trainer
 
@@ -31,6 +33,14 @@ def dead_lora():
     for name, parameter in model.named_parameters():
         if "lora_A" in name:
             parameter.data.zero_()
+    return model
+
+
+def with_an_idle_adapter():
+    model = with_lora()
+    model.add_adapter("idle", LoraConfig(r=4))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("lora_" in name)
     return model
 
 
@@ -143,6 +153,8 @@ class _CpuFsdpTrainer(Trainer):
             state.distributed_type, state.device = DistributedType.FSDP, CPU
         self.accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args)
         self.is_fsdp_enabled = True
+        # To save, FSDP1 moves a unit to the CPU and frees the original, which here are the same.
+        FlatParamHandle.to_cpu = contextlib.nullcontext
 
 
 def trainer_under(backend, folder, model, callbacks, **overrides):
@@ -153,7 +165,8 @@ def trainer_under(backend, folder, model, callbacks, **overrides):
             config |= {"use_orig_params": "orig" in backend, "sync_module_states": False}
         overrides |= {"cls": _CpuFsdpTrainer, "fsdp": True, "fsdp_config": config}
     elif backend.startswith("zero"):
-        # With use_cpu, Accelerate leaves DeepSpeed out.
+        # With use_cpu, Accelerate leaves DeepSpeed out; without it, it sees no ranks unless they have accelerators.
+        PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         overrides |= {"deepspeed": _deepspeed_config(int(backend[4])), "use_cpu": False}
     cls = functools.partial(overrides.pop("cls", Trainer), eval_dataset=token_rows(8, seed=1))

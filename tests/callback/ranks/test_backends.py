@@ -13,7 +13,7 @@ from tests.support.ranks import RANKS, on_two_ranks
 from tests.support.recorded import assert_silent, recorded_norms, recorded_steps, summary, true_norms
 from tests.support.sharding import ACCUMULATION, CLIP, LOOPS, collectives_so_far, dead_lora, fsdp1, lora, zero
 from tests.support.training import adam, batches, with_lora
-from trainwarden import watch
+from trainwarden import peers, watch
 from trainwarden_core.norms import ELSEWHERE, unpack
 from trainwarden_core.runs import find_run
 
@@ -51,8 +51,9 @@ def norms_in_one_process():
     return found
 
 
-def train(wrap, make_model=lora, steps=STEPS, **options):
+def train(wrap, make_model=lora, steps=STEPS, patience=None, **options):
     """The steps that this rank completed."""
+    peers.WAIT_FOR_RANKS = patience or peers.WAIT_FOR_RANKS
     loop, done = wrap(make_model()), 0
     with watch(loop.model, loop.optimizer, **options):
         for step in range(steps):
@@ -82,15 +83,17 @@ def test_a_sound_run_in_bfloat16_over_master_weights_is_silent(backend, data_dir
 
 @pytest.mark.parametrize("backend", LOOPS)
 def test_a_dead_adapter_is_printed_once_with_its_ranks_and_stops_them_at_one_step(backend, data_dir):
-    launch = on_two_ranks(train, LOOPS[backend], dead_lora, steps=2 * STEPS, on_critical="stop")
+    # With use_orig_params, a layer's small adapters all fall into the first rank's shard.
+    ranks, named, patience = ((0,), "\n", 1) if backend == "fsdp1-orig-params" else ((0, 1), ", ranks 0,1", None)
+    launch = on_two_ranks(train, LOOPS[backend], dead_lora, 2 * STEPS, patience, on_critical="stop")
 
     found = summary(data_dir)
     (finding,) = found.findings
-    assert (finding.check, finding.adapter, finding.ranks) == ("zero-gradient", "default", (0, 1))
+    assert (finding.check, finding.adapter, finding.ranks) == ("zero-gradient", "default", ranks)
     assert finding.step <= 3
-    assert set(finding.parameters) == set(norms_in_one_process()[0])
+    assert set() < set(finding.parameters) <= set(norms_in_one_process()[0])
     assert launch.printed.count("trainwarden: CRITICAL") == 1
-    assert f'trainwarden: CRITICAL zero-gradient at step {finding.step}, adapter "default", ranks 0,1' in launch.printed
+    assert f'trainwarden: CRITICAL zero-gradient at step {finding.step}, adapter "default"{named}' in launch.printed
     assert launch.results[0] == launch.results[1] <= finding.step + 2
     assert found.run.status == "stopped"
 

@@ -1,0 +1,56 @@
+"""What is still checked under torch.compile. That it costs the compiler nothing is tested in harm/."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from tests.support.recorded import recorded_norms, summary
+from tests.support.sharding import dead_lora
+from tests.support.training import adam, batches, loop, only_alert, train, with_lora
+from trainwarden import watch
+
+
+@pytest.fixture(autouse=True)
+def really_compiled():
+    yield
+    graphs = counters["stats"]["unique_graphs"]
+    torch.compiler.reset()
+    counters.clear()
+    assert graphs
+
+
+def compiled(model):
+    return torch.compile(model, backend="eager")
+
+
+def test_only_the_checks_inside_layers_are_lost_and_they_are_listed(data_dir):
+    loop(with_lora())
+    plain, norms = summary(data_dir).unchecked, recorded_norms(data_dir)
+    monitor = loop(compiled(with_lora()))
+
+    assert monitor.findings == []
+    assert recorded_norms(data_dir) == [pytest.approx(step, rel=1e-4) for step in norms]
+    assert summary(data_dir).unchecked.keys() - plain.keys() == {"recompute-mismatch", "stale-weights"}
+
+
+def test_a_dead_adapter_is_named_under_trainer(tmp_path):
+    monitor = train(tmp_path, dead_lora(), torch_compile=True, torch_compile_backend="eager")
+    assert only_alert(monitor, "zero-gradient").step <= 3
+
+
+def test_an_adapter_scaled_to_nothing_is_named():
+    assert only_alert(loop(compiled(with_lora(lora_alpha=0))), "zero-gradient").step <= 3
+
+
+def test_gradients_that_are_never_cleared_are_named():
+    model = compiled(with_lora())
+    optimizer = adam(model)
+    with watch(model, optimizer) as monitor:
+        for batch in batches():
+            model(**batch).loss.backward()
+            optimizer.step()
+    only_alert(monitor, "stale-gradient")
+
+
+def test_eval_mode_is_named():
+    only_alert(loop(compiled(with_lora(lora_dropout=0.1).eval())), "eval-mode")
