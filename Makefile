@@ -3,7 +3,6 @@ VENV ?= .venv
 # Installed first and alone, so that pip takes a CPU build wherever it is set up to find one.
 TORCH ?= torch==2.13.0
 OLDEST ?= .venv-oldest
-OLDEST_TESTS := tests/checks
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -34,8 +33,10 @@ demo: $(VENV)/.product
 test: $(VENV)/.tools
 	$(PY) -m pytest -n 2 --dist loadfile $(ARGS)
 
+# Without the variable, transformers 4.46 cannot load its own random state on a newer torch.
 test-oldest: $(OLDEST)/.tools
-	$(OLDEST)/bin/python -m pytest -n 2 --dist loadfile $(OLDEST_TESTS) $(ARGS)
+	TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 $(OLDEST)/bin/python -m pytest -n 2 --dist loadfile \
+		$$(grep -v '^#' tests/oldest.txt) $(ARGS)
 
 lint: $(VENV)/.tools
 	$(PY) -m ruff check .
