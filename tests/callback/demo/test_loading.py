@@ -1,4 +1,4 @@
-"""What `trainwarden demo` says where it cannot train. Its hub is a stand-in on loopback."""
+"""How `trainwarden demo` finds its model, and what it says if it cannot. Its hub is a stand-in on loopback."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from tests.support.saved_models import save_language_model
 from trainwarden.cli import main
 
 
@@ -30,6 +31,7 @@ def hub(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+        monkeypatch.delenv("HF_HUB_CACHE", raising=False)
         yield
         server.shutdown()
 
@@ -48,6 +50,16 @@ def test_a_model_that_the_hub_does_not_give_is_named_without_a_traceback(monkeyp
     assert cause in problem
     assert advice.startswith("--model takes")
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_cached_model_needs_no_hub(tmp_path):
+    cached, commit = tmp_path / "hub/hub/models--someone--tiny", "0" * 40
+    save_language_model(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    code = "from trainwarden.demo.finetune import FineTune; print(FineTune('someone/tiny').loss_before)"
+    assert float(subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1]) > 0
 
 
 @pytest.mark.parametrize(

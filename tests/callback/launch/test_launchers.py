@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.callback.launch.conftest import run, run_python
@@ -60,11 +61,13 @@ def test_a_sound_preflight_under_accelerate_launch_passes_and_goes_no_further(tm
     assert not (tmp_path / "published").exists()
 
 
-def test_it_exits_1_when_the_monitor_stopped_a_script_that_exits_0():
+@pytest.mark.parametrize(("flags", "last_words"), [("--on-critical stop", "steps 1"), ("--steps 2", "'loss'")])
+def test_a_broken_run_exits_1_when_stopped_or_in_a_preflight(flags, last_words):
     code = "from pathlib import Path; from tests.support.training import *\n"
     code += "print('steps', make_trainer(Path(), alora_model(broken=True), max_steps=100).train().global_step)"
-    result = run_python(code, "--on-critical", "stop")
-    assert (result.returncode, result.stdout.splitlines()[-1]) == (1, "steps 1")
+    result = run_python(code, *flags.split())
+    assert result.returncode == 1
+    assert last_words in result.stdout.splitlines()[-1]
     assert "Broken since step 1. 1 open finding: recompute-mismatch." in result.stderr
 
 
