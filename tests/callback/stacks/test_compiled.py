@@ -1,5 +1,8 @@
 """What is still checked under torch.compile. That it costs the compiler nothing is tested in harm/."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -12,7 +15,9 @@ from trainwarden import watch
 
 @pytest.fixture(autouse=True)
 def really_compiled():
-    yield
+    # Older TrainingArguments pass torch_compile on through the environment.
+    with mock.patch.dict(os.environ):
+        yield
     graphs = counters["stats"]["unique_graphs"]
     torch.compiler.reset()
     counters.clear()
