@@ -1,5 +1,6 @@
 """The demo's aLoRA fine-tune. Its two runs differ in how the layers are checkpointed, and in nothing else."""
 
+import contextlib
 import functools
 import tempfile
 import warnings
@@ -7,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub.utils
+import huggingface_hub
 import torch
 import transformers
+from huggingface_hub.utils.tqdm import enable_progress_bars
 from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     CheckpointImpl,
@@ -64,7 +66,7 @@ class FineTune:
         """Loads the model, from the Hugging Face hub or a folder."""
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        huggingface_hub.utils.enable_progress_bars()  # Only a download takes long enough to need one.
+        enable_progress_bars()  # Only a download takes long enough to need one.
         self._name = name
         self._tokenizer, self._loaded = _load(name)
         rows = text.examples(self._tokenizer, _HELD_OUT + STEPS * _BATCH)
@@ -124,16 +126,18 @@ class FineTune:
 
 def _load(name: str) -> tuple[Any, Any]:
     """From the cache first: with the hub out of reach, transformers retries for a minute and may then fail."""
-    try:
-        return _load_pretrained(name, local_files_only=True)
-    except UnusableModelError:
-        return _load_pretrained(name, local_files_only=False)
+    # The name may be malformed, and a download may have been cut short.
+    with contextlib.suppress(ValueError, UnusableModelError):
+        config = None if Path(name).is_dir() else huggingface_hub.try_to_load_from_cache(name, "config.json")
+        if isinstance(config, str):
+            return _load_pretrained(str(Path(config).parent))
+    return _load_pretrained(name)
 
 
-def _load_pretrained(name: str, local_files_only: bool) -> tuple[Any, Any]:
+def _load_pretrained(name: str) -> tuple[Any, Any]:
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, local_files_only=local_files_only).float()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=local_files_only)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name).float()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     except Exception as error:  # Each layer below has its own: hub, network, JSON, safetensors, transformers.
         raise UnusableModelError(_gist(error)) from error
     if tokenizer.eos_token is None or not text.invocation_tokens(tokenizer):
