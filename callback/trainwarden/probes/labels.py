@@ -1,5 +1,6 @@
 """In audited steps: counts of what the labels are. No token leaves this module."""
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -35,6 +36,8 @@ class LabelProbe(Probe):
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         self._given: list[Counts] = []
+        self._fused: weakref.WeakSet[Pass] = weakref.WeakSet()
+        """Passes that gave back no logits, so that any loss was made from the model's own use of the labels."""
 
     def batch_given(self, window: Window, batch: Any) -> None:
         if window.audited and isinstance(batch, Mapping) and (labels := token_tensor(batch, "labels")) is not None:
@@ -48,6 +51,8 @@ class LabelProbe(Probe):
         if hasattr(config, "model_type") and labels.dim() == 2 and call.kwargs.get("shift_labels") is None:
             ids = token_tensor({"ids": call.args[0] if call.args else call.kwargs.get("input_ids")}, "ids")
             forward.notes[self] = _totals(labels) | self._uses(call, labels, ids, config)
+            if isinstance(call.output, Mapping) and "loss" in call.output and call.output.get("logits") is None:
+                self._fused.add(forward)
         elif self not in forward.notes:
             forward.notes[self] = _totals(labels)
 
@@ -91,7 +96,8 @@ class LabelProbe(Probe):
         totals = [{name: p.notes[self][name] for name in _TOTALS} for p in passes] or given
         if not totals:
             return None
-        uses = [{k: v for k, v in p.notes[self].items() if k not in _TOTALS} for p in passes if p.loss is not None]
+        trained_on = [forward for forward in passes if forward.loss is not None or forward in self._fused]
+        uses = [{k: v for k, v in p.notes[self].items() if k not in _TOTALS} for p in trained_on]
         items = [(name, count) for counts in (*totals, *uses) for name, count in counts.items()]
         items = [(name, window.fetch(count) if isinstance(count, Tensor) else count) for name, count in items]
 

@@ -6,8 +6,8 @@
 both, so the model never learns to stop. The pipeline shifts the labels, and the model shifts them again; or a decoder
 is given its labels unshifted. A loss of your own shifts twice, or never.
 
-**What is left in peace.** Padding and EOS under a loss of your own, where only the shift can be told, from the gradient
-of the logits. Supervised image placeholders are an info, since TRL's own collator leaves them so.
+**What is left in peace.** Padding and EOS under a loss that you take from the logits yourself, where only the shift can
+be told, from their gradient. Supervised image placeholders are an info, since TRL's own collator leaves them so.
 
 **Fix.** Set labels to -100 exactly where the attention mask is 0, and leave the shifting to the model.
 """

@@ -1,0 +1,51 @@
+"""TRL's trainers take their loss from a fused head, which gives back no logits."""
+
+import pytest
+import trl
+from datasets import Dataset
+from peft import LoraConfig
+
+from tests.support.saved_models import save_language_model
+from tests.support.training import alerts, arguments, only_alert, token_rows
+from trainwarden import MonitorCallback
+from trainwarden.demo.text import questions_and_answers
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(save_language_model(tmp_path_factory.mktemp("model")))
+
+
+def train(method, model, folder, rows, options=None, **parts):
+    monitor, config = MonitorCallback(), arguments(folder, getattr(trl, f"{method}Config"), bf16=False, **options or {})
+    parts |= {"train_dataset": Dataset.from_list(rows), "peft_config": LoraConfig(task_type="CAUSAL_LM")}
+    getattr(trl, f"{method}Trainer")(model, args=config, callbacks=[monitor], **parts).train()
+    return monitor
+
+
+def test_sft_on_labels_that_are_already_shifted_is_named(model, tmp_path):
+    ids = [row["input_ids"].tolist() for row in token_rows()]
+    rows = [{"input_ids": row[:-1], "labels": row[1:]} for row in ids]
+    assert "shifts them again" in only_alert(train("SFT", model, tmp_path, rows), "label-misuse").message
+
+
+SOUND = {
+    "SFT": (lambda question, answer: {"prompt": question, "completion": answer}, {}, {}),
+    "DPO": (lambda question, answer: {"prompt": question, "chosen": answer, "rejected": answer[::-1]}, {}, {}),
+    "KTO": (lambda question, answer: {"prompt": question, "completion": answer, "label": len(answer) % 2 == 0}, {}, {}),
+    "GRPO": (
+        lambda question, _: {"prompt": question},
+        {"num_generations": 2, "max_completion_length": 6},
+        {"reward_funcs": lambda completions, **_: [float(len(text)) for text in completions]},
+    ),
+}
+
+
+@pytest.mark.parametrize("method", SOUND)
+def test_a_sound_run_has_its_labels_checked_and_is_left_in_peace(model, tmp_path, capsys, method):
+    row, options, parts = SOUND[method]
+    rows = [
+        row(question, f" {answer[: 30 + at]}") for at, (question, answer) in enumerate(questions_and_answers()[:24])
+    ]
+    assert not alerts(train(method, model, tmp_path, rows, options, **parts))
+    assert "label-misuse" not in capsys.readouterr().err
