@@ -5,6 +5,7 @@ machine does falls on all alike. Each is compared with a process that has no mon
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import os
 import statistics
@@ -66,7 +67,8 @@ def in_a_loop(model, rows, monitored, step_done):
 
 
 def contestant(variant, model, rows, train, pipe):
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     if variant == "wandb.watch":
         import wandb
 
@@ -107,6 +109,13 @@ def one_round(name, variants, train):
     return {variant: (clock[WARM_UP] - clock[0], clock[-1] - clock[WARM_UP]) for variant, clock in clocks.items()}
 
 
+def steady_the_heap():
+    """Whether glibc hands freed memory back turns on where the last small object lies, and moves a step by 2%."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
@@ -115,6 +124,7 @@ def main():
     parser.add_argument("--loop", action="store_true", help="a plain loop under watch(), in place of Trainer")
     options = parser.parse_args()
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    steady_the_heap()
     # Loaded before the fork, as a script does before it trains.
     trainwarden.MonitorCallback(), trainwarden.watch
     variants, met = ["none", "trainwarden", *options.against], True
