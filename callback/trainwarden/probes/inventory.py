@@ -201,7 +201,9 @@ class Inventory:
 def _peft_configs(module: nn.Module) -> Any:
     """Not through `__getattr__`, by which wrappers pass on their child's attributes."""
     if "peft_config" in vars(module) or (is_peft(module) and hasattr(type(module), "peft_config")):
-        return getattr(module, "peft_config", None)
+        # Older PEFT leaves the attribute on a model that it has unloaded.
+        is_in_use = is_peft(module) or any(map(is_adapted_layer, module.modules()))
+        return getattr(module, "peft_config", None) if is_in_use else None
     return None
 
 
