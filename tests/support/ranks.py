@@ -36,7 +36,9 @@ def on_two_ranks(function, *args, **kwargs):
     """Fails if a rank raises, also where the monitor's guards have swallowed the error."""
     with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as listener:
         port, log = listener.getsockname()[1], Path(folder, "log")
-        store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=os.dup(listener.fileno()))
+        # In torch 2.4 only the older server takes a socket, which is what keeps it on loopback.
+        on_loopback = {"master_listen_fd": os.dup(listener.fileno()), "use_libuv": False}
+        store = dist.TCPStore("127.0.0.1", port, is_master=True, **on_loopback)
         job = (port, dict(os.environ), log, function, args, kwargs)
         ranks = [_context.Process(target=_rank, args=(rank, *job)) for rank in range(RANKS)]
         for process in ranks:
