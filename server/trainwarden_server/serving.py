@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import logging
 import os
 import socket
@@ -69,5 +70,7 @@ def serve(settings: Settings) -> None:
     if settings.follow:
         lines.append(f"  journals  {settings.follow}")
     print(*lines, sep="\n", file=sys.stderr, flush=True)
+    # What is loaded by now stays for good, and each full collection would stop all requests to look through it.
+    gc.freeze()
     with contextlib.suppress(KeyboardInterrupt):
         service.run()

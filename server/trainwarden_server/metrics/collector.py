@@ -31,7 +31,7 @@ class StoreCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         now = time.time()
-        with self._store.database.reading() as connection:
+        with self._store.database.reading_promptly() as connection:
             shown, active = _shown_runs(connection, now)
             outbox = _outbox(connection, now)
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Hashable
 import anyio
 import numpy as np
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 MIB = 1 << 20
 MAX_INGEST_BYTES = 64 * MIB
@@ -100,13 +100,14 @@ async def _as_sent(request: Request, limit: int) -> AsyncIterator[bytes]:
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limit:
         raise _too_large(limit)
-    chunks, received = request.stream(), 0
+    received, more = 0, True
     try:
-        while True:
+        while more:
             with anyio.fail_after(STALLED_UPLOAD_SECONDS):
-                chunk = await anext(chunks, b"")
-            if not chunk:
-                return
+                message = await request.receive()
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            chunk, more = message.get("body", b""), message.get("more_body", False)
             received += len(chunk)
             if received > limit:
                 raise _too_large(limit)

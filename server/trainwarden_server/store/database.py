@@ -82,6 +82,12 @@ class Database:
             raise DatabaseUnavailable(f"The database {self.name} is unavailable: {cause}") from error
 
     @contextlib.contextmanager
+    def reading_promptly(self) -> Iterator[Connection]:
+        """With SQLite's writer held back. Its driver gives up the GIL at each row, and would wait for it each time."""
+        with self._turn, self.reading() as connection:
+            yield connection
+
+    @contextlib.contextmanager
     def writing(self) -> Iterator[Connection]:
         """A transaction, committed at the end of the block."""
         with self._turn, self.reading() as connection:
