@@ -52,7 +52,7 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
             (now.calls and (_reentrant(now, now.calls, silent) or _out_of_graph(now, now.calls, certain)))
             or (_crashes_ddp(now) if now.missing and now.setup.needs_every_gradient else None)
             or _by_extent(now, lasting & now.missing)
-            or (now.calls and _in_every_block(now, now.calls, lasting & now.missing & now.never_learned))
+            or _in_every_block(now, lasting & now.missing & now.never_learned)
         )
     if memory.standing:
         return [memory.standing]
@@ -141,9 +141,9 @@ def _by_extent(now: Snapshot, lasting: frozenset[str]) -> Problem | None:
     return Problem(f"{_got_none(now, names)} {cause}: {_layers(now, names)}.", fix, "critical", names)
 
 
-def _in_every_block(now: Snapshot, calls: Calls, never: frozenset[str]) -> Problem | None:
+def _in_every_block(now: Snapshot, never: frozenset[str]) -> Problem | None:
     """A model may drop one module's output, but hardly the same module's in each block, beside one that learns."""
-    if not never or not calls.complete or now.setup.sharded:
+    if not never or (calls := now.calls) is None or not calls.complete or now.setup.sharded:
         return None
     weights = now.model.weights
     by_role: dict[str, set[str]] = {}
