@@ -29,7 +29,7 @@ class Peers:
                 self.problem = f"torch {torch.__version__} does not show its rendezvous store"
             else:
                 prefix = f"trainwarden/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs_started)}"
-                self._store = torch.distributed.PrefixStore(prefix, default_store())
+                self._store = torch.distributed.PrefixStore(prefix, default_store())  # type: ignore[attr-defined]
 
     @property
     def is_connected(self) -> bool:

@@ -41,7 +41,7 @@ class Internals:
     def is_tracing(self) -> bool:
         """Whether what runs now is being recorded or transformed, and would take our operations with it."""
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        return bool(self._transforming() or torch.jit.is_tracing() or capturing)  # type: ignore[attr-defined]
+        return bool(self._transforming() or torch.jit.is_tracing() or capturing)  # type: ignore[attr-defined, no-untyped-call]
 
     def counts_operations(self) -> bool:
         """Selective checkpointing replays operations by their order, so one of ours would put it out of step."""
