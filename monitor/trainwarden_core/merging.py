@@ -117,6 +117,7 @@ def _merge_finding(copies: list[Finding]) -> Finding:
     return replace(
         worst,
         ranks=tuple(sorted({rank for f in copies for rank in f.ranks})),
+        parameters=tuple(dict.fromkeys(name for f in (worst, *copies) for name in f.parameters)),
         resolved_step=max(resolved) if len(resolved) == len(copies) else None,
     )
 

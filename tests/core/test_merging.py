@@ -5,7 +5,8 @@ import pytest
 
 from tests.support.journals import lora_parameters
 from trainwarden_core import norms
-from trainwarden_core.merging import add_rank, group_attempts, merge_outcome
+from trainwarden_core.findings import Finding
+from trainwarden_core.merging import add_rank, group_attempts, merge_findings, merge_outcome
 from trainwarden_core.records import End, Header, Step
 
 POSITIONS = norms.group_positions(lora_parameters(3))
@@ -56,3 +57,10 @@ def test_the_first_rank_to_stop_or_fail_gives_the_outcome():
     ends = [End(outcome="finished", time=1), End(outcome="failed", time=3), End(outcome="stopped", time=2)]
     assert merge_outcome(ends).outcome == "stopped"
     assert merge_outcome([]) is None
+
+
+def test_a_finding_lists_the_tensors_of_every_ranks_shard():
+    same = {"id": "f", "check": "zero-gradient", "severity": "critical", "step": 3, "message": "", "fix": ""}
+    shards = [Finding(**same, ranks=(0,), parameters=("a", "b")), Finding(**same, ranks=(1,), parameters=("b", "c"))]
+    (whole,) = merge_findings(shards)
+    assert (whole.ranks, whole.parameters) == ((0, 1), ("a", "b", "c"))

@@ -103,11 +103,19 @@ class CallProbe(Probe):
             self._listen_for_gradient(call.name, first_float(call.output))
 
     def pass_ended(self, window: Window, forward: Pass, output: Any) -> None:
-        if forward.audited:
-            signals = forward.notes[self].output_signals
-            for tensor in tensors_in(output):
-                if tensor.grad_fn is not None and tensor.dim():
-                    tensor.register_hook(self._on_gradient(lambda signal: signal is None or signals.append(signal)))
+        is_compiled, configs = "layers" in self.subject.hidden, self.subject.inventory.configs.values()
+        # Only the layers show whether aLoRA was invoked, and without that its zeros prove nothing.
+        if not forward.audited or (is_compiled and any(getattr(c, "alora_invocation_tokens", None) for c in configs)):
+            return
+        signals = forward.notes[self].output_signals
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None and tensor.dim():
+                tensor.register_hook(self._on_gradient(lambda signal: signal is None or signals.append(signal)))
+        # A compiled graph ends in the model's own loss, and no gradient comes by the logits.
+        loss = first_float(output.get("loss")) if is_compiled and isinstance(output, Mapping) else None
+        if loss is not None and loss.grad_fn is not None:
+            has_some = (loss.detach() > 0).any()
+            loss.register_hook(self._on_gradient(lambda signal: signal is None or signals.append(signal & has_some)))
 
     def backward_started(self, window: Window) -> None:
         self._outputs.clear()

@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 
 from tests.support.recorded import recorded_norms, summary
 from tests.support.sharding import dead_lora
-from tests.support.training import adam, batches, loop, only_alert, train, with_lora
+from tests.support.training import PAD, adam, alerts, batches, loop, only_alert, train, with_lora
 from trainwarden import watch
 
 
@@ -25,7 +25,7 @@ def really_compiled():
 
 
 def compiled(model):
-    return torch.compile(model, backend="eager")
+    return torch.compile(model, backend="aot_eager")
 
 
 def test_only_the_checks_inside_layers_are_lost_and_they_are_listed(data_dir):
@@ -39,7 +39,7 @@ def test_only_the_checks_inside_layers_are_lost_and_they_are_listed(data_dir):
 
 
 def test_a_dead_adapter_is_named_under_trainer(tmp_path):
-    monitor = train(tmp_path, dead_lora(), torch_compile=True, torch_compile_backend="eager")
+    monitor = train(tmp_path, dead_lora(), torch_compile=True, torch_compile_backend="aot_eager")
     assert only_alert(monitor, "zero-gradient").step <= 3
 
 
@@ -59,3 +59,8 @@ def test_gradients_that_are_never_cleared_are_named():
 
 def test_eval_mode_is_named():
     only_alert(loop(compiled(with_lora(lora_dropout=0.1).eval())), "eval-mode")
+
+
+def test_alora_on_rows_without_its_invocation_is_left_in_peace():
+    model = with_lora(alora_invocation_tokens=[PAD])
+    assert not alerts(loop(compiled(model), adam(model)))
