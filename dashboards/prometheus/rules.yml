@@ -1,4 +1,4 @@
-# docs/alerts.md says what to do about each alert. rules_test.yml holds the tests.
+# docs/operations.md says what to do about each alert. rules_test.yml holds the tests.
 groups:
   # The checks have already ruled out innocent readings, so these need no `for`. `max by` makes one alert of all
   # replicas. The `or` keeps an alert as it is while no replica answers: an outage must not read as "resolved".

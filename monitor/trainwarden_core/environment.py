@@ -3,6 +3,9 @@
 import os
 from pathlib import Path
 
+DEFAULT_DIR = ".trainwarden"
+DATABASE_FILE = "trainwarden.db"
+
 
 def setting(name: str) -> str | None:
     """The value of `TRAINWARDEN_<name>` without surrounding spaces, or None where it is unset or blank."""
@@ -11,7 +14,7 @@ def setting(name: str) -> str | None:
 
 def data_dir() -> Path:
     """Where journals and the default database live, as an absolute path."""
-    return Path(setting("DIR") or ".trainwarden").expanduser().absolute()
+    return Path(setting("DIR") or DEFAULT_DIR).expanduser().absolute()
 
 
 def create_data_dir(folder: Path) -> None:

@@ -11,6 +11,7 @@ from trainwarden_server import api, metrics, pages
 from trainwarden_server.background import Chore
 from trainwarden_server.following import Follower
 from trainwarden_server.notifications import Notifier
+from trainwarden_server.paths import PathMiddleware
 from trainwarden_server.security import SecurityMiddleware
 from trainwarden_server.settings import Settings
 from trainwarden_server.store import Store
@@ -20,7 +21,7 @@ from trainwarden_server.store.liveness import Patience
 def create_app(settings: Settings) -> FastAPI:
     """Opens and migrates the database. Raises StoreError or ValueError, with a message, for unusable settings."""
     store = Store(settings.database, patience=Patience(settings.stall_after, settings.lost_after))
-    public_url = settings.public_url or settings.url + settings.root_path
+    public_url = settings.url_in_links
     notifier = Notifier(store.database, settings.notify, public_url)
     store.announce = notifier.announce
 
@@ -46,7 +47,6 @@ def create_app(settings: Settings) -> FastAPI:
         title="trainwarden",
         version=version("trainwarden"),
         summary="Fine-tuning runs, and what is wrong with them.",
-        root_path=settings.root_path,
         lifespan=lifespan,
         # Both pages load their scripts from another host.
         docs_url=None,
@@ -58,4 +58,5 @@ def create_app(settings: Settings) -> FastAPI:
     app.include_router(pages.router(store))
     app.add_middleware(GZipMiddleware, minimum_size=2_000, compresslevel=4)
     app.add_middleware(SecurityMiddleware, access=settings.access, count=store.counters.add)
+    app.add_middleware(PathMiddleware, root_path=settings.root_path)
     return app

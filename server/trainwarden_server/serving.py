@@ -10,9 +10,10 @@ import sys
 
 import uvicorn
 
-from trainwarden_core.environment import create_data_dir
+from trainwarden_core.environment import DATABASE_FILE, create_data_dir
+from trainwarden_core.journal import journal_paths
 from trainwarden_server.app import create_app
-from trainwarden_server.settings import DATABASE_FILE, Settings
+from trainwarden_server.settings import Settings
 from trainwarden_server.store.database import sqlite_url
 
 
@@ -68,7 +69,7 @@ def serve(settings: Settings) -> None:
         f"  database  {service.app.state.store.database.name}",
     ]
     if settings.follow:
-        lines.append(f"  journals  {settings.follow}")
+        lines.append(f"  journals  {settings.follow}{'' if journal_paths(settings.follow) else ' (none there yet)'}")
     print(*lines, sep="\n", file=sys.stderr, flush=True)
     # What is loaded by now stays for good, and each full collection would stop all requests to look through it.
     gc.freeze()

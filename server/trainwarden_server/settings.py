@@ -1,15 +1,16 @@
 """How one service is set up. `trainwarden serve` fills this in from its flags and the environment."""
 
+import socket
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainwarden_core.environment import DATABASE_FILE
+from trainwarden_core.hosts import as_address
 from trainwarden_server.metrics import MAX_SERIES
 from trainwarden_server.security import Access
 from trainwarden_server.store.database import sqlite_url
 from trainwarden_server.store.liveness import Patience
-
-DATABASE_FILE = "trainwarden.db"
 
 
 @dataclass(frozen=True)
@@ -38,3 +39,10 @@ class Settings:
     def url(self) -> str:
         """Where it listens."""
         return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+
+    @property
+    def url_in_links(self) -> str:
+        """No browser elsewhere can open 0.0.0.0, so the machine's name stands in for it."""
+        address = as_address(self.host)
+        url = f"http://{socket.gethostname()}:{self.port}" if address and address.is_unspecified else self.url
+        return self.public_url or url + self.root_path

@@ -121,3 +121,16 @@ def test_a_database_outage_gives_503_and_the_service_recovers_by_itself(postgres
         wait_for(lambda: service.client.post("/api/v1/ingest", content=body).is_success)
         wait_for(lambda: sorted(run["last_step"] for run in service.get("runs")["runs"]) == [0, 1])
         assert service.store.counters.totals()["database_errors"] >= 1
+
+
+@pytest.mark.parametrize("prefix", ["", "/monitor"])
+def test_a_slash_at_the_end_of_a_path_makes_no_difference(data_dir, prefix):
+    run = MadeUpRun(data_dir)
+    with live_service(root_path=prefix) as service:
+        service.send(run)
+        client, page = service.client, f"{prefix}/runs/{run.header.run}"
+        for path, target in [(f"{page}/?first=2", f"{page}?first=2"), (f"{prefix}/runs/", f"{prefix}/")]:
+            assert client.get(path, follow_redirects=True).url == service.url + target
+        assert client.get(f"{prefix}/metrics/").status_code == client.head(f"{prefix}/healthz/").status_code == 200
+        assert client.delete(f"{prefix}/api/v1/runs/{run.header.run}/").status_code == 204
+        assert client.get(f"{prefix}/api/v1/runs/").json()["runs"] == []

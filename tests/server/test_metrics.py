@@ -8,10 +8,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.journals import MadeUpRun, lora_parameters
 from tests.support.monitoring import ROOT, promtool
+from tests.support.programs import wait_for
 from tests.support.service import batch_body, live_service
 from trainwarden_core.journal import read_lines
 from trainwarden_core.norms import MISSING
 from trainwarden_server.metrics import collector
+from trainwarden_server.security import Access
 from trainwarden_server.store import Store
 
 
@@ -167,3 +169,9 @@ def test_the_exposition_passes_promtool_matches_the_docs_and_holds_no_free_text(
     documented = re.findall(r"^\| `(trainwarden_\w+)`", (ROOT / "docs" / "metrics.md").read_text(), re.M)
     assert {sample.name for sample in Scrape(answer.text).samples} == set(documented)
     assert "lora_" not in answer.text and finding.message not in answer.text
+
+
+def test_rate_limited_batches_are_counted_apart():
+    with live_service(access=Access(rate=1)) as service:
+        wait_for(lambda: service.client.post("/api/v1/ingest").status_code == 429)
+        assert scrape(service.store).value("ingest_batches_total", result="rate_limited") == 1

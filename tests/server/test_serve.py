@@ -7,6 +7,7 @@ from tests.support.journals import MadeUpRun
 from tests.support.programs import free_port, wait_for
 from tests.support.service import ServiceProcess
 from trainwarden.cli import main
+from trainwarden_server.settings import Settings
 
 
 def test_it_follows_its_folder_keeps_what_it_acknowledged_through_kill_9_and_stops_on_ctrl_c(tmp_path):
@@ -42,6 +43,19 @@ def test_a_silent_run_is_lost_in_the_api_and_the_metrics_and_then_deleted_by_ret
         wait_for(lambda: not service.get("runs")["runs"])
 
 
+def test_it_follows_the_data_folder_of_a_project_and_finds_a_database_in_the_home_folder(tmp_path):
+    MadeUpRun(tmp_path / "project" / ".trainwarden").step()
+    arguments = "--dir", tmp_path / "project", "--database", "sqlite:///~/runs.db"
+    with ServiceProcess(*arguments, env={"HOME": str(tmp_path)}) as service:
+        wait_for(lambda: service.get("runs")["runs"])
+    assert (tmp_path / "runs.db").exists()
+
+
+@pytest.mark.parametrize(("host", "shown"), [("0.0.0.0", None), ("::", None), ("::1", "[::1]"), ("node7", "node7")])
+def test_links_name_a_host_that_can_be_reached(host, shown):
+    assert Settings("", host=host).url_in_links == f"http://{shown or socket.gethostname()}:8765"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -51,6 +65,7 @@ def test_a_silent_run_is_lost_in_the_api_and_the_metrics_and_then_deleted_by_ret
         (["--database", "sqlite:///{tmp}/no/such/folder.db"], "unable to open database file"),
         (["--database", "sqlite:///{tmp}/notes.txt"], "file is not a database"),
         (["--database", "postgres://user:secret@127.0.0.1:{closed}/db"], "is unavailable"),
+        (["--dir", "{tmp}/notes.txt"], "is a file"),
         (["--public-url", "example.org"], "must start with http"),
         (["--port", "{taken}"], "Address already in use. Choose another"),
     ],

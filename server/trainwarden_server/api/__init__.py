@@ -11,6 +11,7 @@ def install(app: FastAPI, store: Store) -> None:
     app.include_router(ingest.router(store))
     app.include_router(runs.router(store))
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", responses=openapi.responses(answers.Health), openapi_extra={"security": []})
     async def healthz() -> Response:
         """Whether the process answers. It stays up through a database outage, which a restart would not mend."""

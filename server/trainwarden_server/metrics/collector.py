@@ -103,14 +103,14 @@ def _outbox(connection: Connection, now: float) -> list[Metric]:
     ]
 
 
-def _ingest(totals: dict[str, int]) -> Iterator[Metric]:
+def _ingest(totals: Counter[str]) -> Iterator[Metric]:
     for unit, results in [
-        ("batches", ["stored", "refused"]),
+        ("batches", ["stored", "refused", "rate_limited"]),
         ("records", ["stored", "duplicate", "ignored", "refused"]),
     ]:
         family = CounterMetricFamily(f"trainwarden_ingest_{unit}", f"Ingested {unit} by result.", labels=["result"])
         for result in results:
-            family.add_metric([result], totals.get(f"{unit}_{result}", 0))
+            family.add_metric([result], totals[f"{unit}_{result}"])
         yield family
-    errors = totals.get("database_errors", 0)
-    yield CounterMetricFamily("trainwarden_database_errors", "Times that the database could not be used.", errors)
+    errors = totals["database_errors"]
+    yield CounterMetricFamily("trainwarden_database_errors", "Batches that met a database outage.", errors)

@@ -1,6 +1,7 @@
 """The pages' routes. Every link and redirect is relative, so that a proxy's path prefix needs no setting."""
 
 from typing import Annotated, Any
+from urllib.parse import quote
 
 from fastapi import APIRouter, Form, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
@@ -39,6 +40,15 @@ def router(store: Store) -> APIRouter:
             return _problem(request, "../", 422, str(error))
         except NotFound:
             return _problem(request, "../", 404, f"No run has the id {run_id}. It may have been deleted.")
+
+    @routes.get("/runs")
+    @routes.get("/runs/")
+    def back_to_the_list(request: Request) -> Response:
+        return RedirectResponse("../" if request.url.path.endswith("/") else "./")
+
+    @routes.get("/runs/{run_id}/")
+    def without_the_slash(request: Request, run_id: str) -> Response:
+        return RedirectResponse(f"../{quote(run_id)}?{request.url.query}".removesuffix("?"))
 
     @routes.post("/runs/{run_id}/acknowledgements")
     def acknowledge(

@@ -86,7 +86,7 @@ class SecurityMiddleware:
         if reading and kind is None and "text/html" in request.headers.get("accept", ""):
             return login.ask_for_token(request, path)
 
-        needed: Right = "read" if reading else "ingest" if path.rstrip("/") == _INGEST_PATH else "manage"
+        needed: Right = "read" if reading else "ingest" if path == _INGEST_PATH else "manage"
         _authorise(request, kind, needed)
         if reading:
             return self._app

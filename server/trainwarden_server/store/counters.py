@@ -9,16 +9,6 @@ from trainwarden_server.store.database import Database, upsert
 from trainwarden_server.store.errors import DatabaseUnavailable
 from trainwarden_server.store.schema import counters
 
-NAMES = (
-    "batches_stored",
-    "batches_refused",
-    "records_stored",
-    "records_duplicate",
-    "records_ignored",
-    "records_refused",
-    "database_errors",
-)
-
 
 class Counters:
     """Counts wait in memory for the next flush: one row that every batch wrote to would make all writers queue."""
@@ -49,7 +39,7 @@ class Counters:
                 self._pending += pending
             raise
 
-    def totals(self) -> dict[str, int]:
+    def totals(self) -> Counter[str]:
         self.flush()
         with self._database.reading() as connection:
-            return dict.fromkeys(NAMES, 0) | {row.name: row.value for row in connection.execute(select(counters))}
+            return Counter({row.name: row.value for row in connection.execute(select(counters))})

@@ -1,6 +1,7 @@
 """Connections to SQLite or PostgreSQL, and all that differs between the two."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,9 +41,10 @@ def parse_url(text: str) -> URL:
         raise UnusableDatabase(f"{url.get_backend_name()} is not a supported database. {_URL_FORMS}")
     if driver != "sqlite":
         return url.set(drivername=driver, query={**_POSTGRES_DEFAULTS, **url.query})
-    if url.database in (None, "", ":memory:"):
+    if not url.database or url.database == ":memory:":
         raise UnusableDatabase(f"A SQLite database needs a file. {_URL_FORMS}")
-    return url.set(drivername=driver)
+    # No shell expands the `~` of `sqlite:///~/runs.db`.
+    return url.set(drivername=driver, database=os.path.expanduser(url.database))  # noqa: PTH111
 
 
 def _set_up_sqlite(connection: Any, _: object) -> None:

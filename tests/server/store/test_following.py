@@ -39,7 +39,8 @@ def test_a_journal_is_read_as_it_grows_and_never_twice_even_after_a_restart(data
     catch_up(Follower(restarted, data_dir))
 
     assert steps(store, run) == list(range(1, 1_101))
-    assert restarted.counters.totals().items() >= {"records_stored": 1, "records_duplicate": 0}.items()
+    totals = restarted.counters.totals()
+    assert (totals["records_stored"], totals["records_duplicate"]) == (1, 0)
     restarted.close()
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from trainwarden.cli.errors import CommandError, needs_extra
+from trainwarden.cli.viewing import dir_to_read
 from trainwarden_core.durations import parse_duration
-from trainwarden_core.environment import data_dir, setting
+from trainwarden_core.environment import setting
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +75,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     host = arguments.host.strip().strip("[]")
     prefix = arguments.root_path.strip().strip("/")
-    folder = arguments.dir.expanduser().absolute() if arguments.dir else data_dir()
+    folder = dir_to_read(arguments)
+    if folder.is_file():
+        raise CommandError(f"{folder} is a file, and --dir takes the folder of journals.")
     try:
         access = Access.from_environment(
             host, no_auth=arguments.no_auth, allowed_hosts=arguments.allow_host, rate=arguments.rate_limit
