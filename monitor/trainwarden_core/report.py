@@ -89,6 +89,8 @@ class Report:
             lines.append(f"Reason: {run.reason}")
         if self._ranks_read < run.world_size:
             lines.append(f"This folder has the journals of only {self._ranks_read:,} of {run.world_size:,} ranks.")
+        if unread := self.summary.unread:
+            lines.append(f"{counted(unread, 'record')} could not be read, so a finding may be missing.")
         return lines
 
     def _trends_title(self) -> str:

@@ -50,6 +50,8 @@ class Summary:
     findings: list[Finding]
     """Of all attempts, worst first."""
     unchecked: dict[str, str]
+    unread: int
+    """Records that are damaged, or of a kind that a later version added."""
 
 
 @dataclass
@@ -62,24 +64,27 @@ class _LastWords:
     end: End | None = None
     phase: Phase = "starting"
     time: float = 0.0
+    unread: int = 0
 
 
 def summarise_run(journals: JournalRun) -> Summary:
     findings: list[Finding] = []
     ranks: list[_LastWords] = []
+    unread = 0
     for headers in journals.attempts:
         ranks = [_last_words(journals.paths[header.journal]) for header in headers]
+        unread += sum(rank.unread for rank in ranks)
         findings = [superseded(finding, headers[0].resumed_from) for finding in findings]
         findings += merge_findings(finding for rank in ranks for finding in rank.findings.values())
     findings = worst_first(findings)
     unchecked = {check: reason for rank in reversed(ranks) for check, reason in rank.unchecked.items()}
-    return Summary(_standing(journals, ranks, findings), findings, unchecked)
+    return Summary(_standing(journals, ranks, findings), findings, unchecked, unread)
 
 
 def _last_words(path: Path) -> _LastWords:
     last = _LastWords()
-    for record in read_records(path):
-        last.time = record.time
+    for position, record in enumerate(read_records(path)):
+        last.time, last.unread = record.time, max(record.seq - position, 0)
         match record:
             case Step():
                 last.step, last.phase = record, "training"

@@ -143,3 +143,15 @@ def test_on_the_base_install_and_an_ascii_terminal(tmp_path, command, code, expe
     )
     assert done.returncode == code
     assert expected in done.stdout + done.stderr
+
+
+def test_a_damaged_finding_does_not_vanish_without_a_word(data_dir, capsys):
+    run = MadeUpRun(data_dir)
+    run.step()
+    run.finding()
+    run.end()
+    main(["report"])
+    assert "could not be read" not in capsys.readouterr().out
+    run.path.write_bytes(run.path.read_bytes().replace(b'"kind":"finding"', b"\0\0\0"))
+    main(["report"])
+    assert "1 record could not be read, so a finding may be missing." in capsys.readouterr().out
