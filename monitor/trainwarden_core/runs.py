@@ -102,7 +102,10 @@ def find_run(folder: Path, wanted: str | None = None) -> JournalRun:
             if not runs or written > runs[0].header.time:
                 raise problem
         if not runs:
-            raise RunLookupError(f"no runs in {folder}. Name the folder with --dir or TRAINWARDEN_DIR.")
+            raise RunLookupError(
+                f"no runs in {folder}. Name the folder with --dir or TRAINWARDEN_DIR: "
+                "the one that holds runs/<run id>/, by default .trainwarden where training was started."
+            )
         return runs[0]
     matches = _matching(runs, wanted)
     if len(matches) == 1:

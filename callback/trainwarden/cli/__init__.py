@@ -15,7 +15,7 @@ from trainwarden_core.journal import JournalError
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="trainwarden", description="Names silently broken fine-tuning runs.")
     parser.add_argument("--version", action="version", version=f"trainwarden {version('trainwarden')}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
     for found in pkgutil.iter_modules(commands.__path__):
         command = importlib.import_module(f"{commands.__name__}.{found.name}")
         summary = (command.__doc__ or "").partition("\n")[0]
@@ -26,13 +26,18 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if "handler" not in arguments:
+        parser.print_help(sys.stderr)
+        return 2
     try:
         return int(arguments.handler(arguments))
     except BrokenPipeError:
         return 141
     except (CommandError, JournalError, OSError) as error:
-        print(f"trainwarden: {error}", file=sys.stderr)
+        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+        print(f"trainwarden: {cause}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

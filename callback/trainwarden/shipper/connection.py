@@ -20,7 +20,7 @@ from trainwarden_core.tokens import token_list
 from trainwarden_core.wording import printable
 
 _ANSWER_SECONDS = 30.0
-_KEEP_ALIVE_SECONDS = 4.0  # Under uvicorn's 5, so that it never closes a connection just as we use it.
+_KEEP_ALIVE_SECONDS = 4.0  # Some proxies close an idle connection after 5, maybe just as we use it.
 _MAX_ANSWER_BYTES = 4 << 20
 _MAX_RETRY_AFTER = 300.0
 _GZIP = 16 + zlib.MAX_WBITS

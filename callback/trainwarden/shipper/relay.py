@@ -13,6 +13,7 @@ from trainwarden.console import say
 from trainwarden.shipper.backoff import OUTAGE_SECONDS, pause_after
 from trainwarden.shipper.connection import Connection, Undelivered
 from trainwarden.shipper.outbox import JournalRefused, Outbox, RunDeleted
+from trainwarden_core.environment import DEFAULT_DIR
 from trainwarden_core.journal import JournalError, journal_paths, read_header
 from trainwarden_core.wording import counted, printable
 
@@ -27,7 +28,7 @@ def find_journals(place: Path) -> list[Path]:
     """In a data folder, the folder that holds `.trainwarden`, its `runs`, or one run's folder; or one file."""
     if place.is_file():
         return [place]
-    found = journal_paths(place / ".trainwarden") or journal_paths(place)
+    found = journal_paths(place / DEFAULT_DIR) or journal_paths(place)
     if place.name == "runs":
         return found or journal_paths(place.parent)
     return found or sorted(place.glob("*.jsonl"))

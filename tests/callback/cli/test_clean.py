@@ -83,3 +83,14 @@ def test_an_age_needs_a_unit(data_dir, capsys):
     assert main(["clean", "--older-than", "30"]) == 2
     assert "a number and a unit" in capsys.readouterr().err
     assert run.path.exists()
+
+
+def test_a_blank_age_is_not_the_default(data_dir):
+    run = aged(data_dir, 45)
+    assert main(["clean", "--older-than", ""]) == 2
+    assert run.path.exists()
+
+
+def test_a_missing_folder_is_not_called_clean(tmp_path, capsys):
+    assert main(["clean", "--dir", str(tmp_path / "typo")]) == 2
+    assert "there is no folder" in capsys.readouterr().err

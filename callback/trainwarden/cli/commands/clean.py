@@ -14,9 +14,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from trainwarden.cli.errors import CommandError
+from trainwarden.cli.viewing import add_dir_option, dir_to_read
 from trainwarden.console import say
 from trainwarden_core.durations import parse_duration
-from trainwarden_core.environment import data_dir
 from trainwarden_core.journal import JournalError, journal_paths, read_header, read_records
 from trainwarden_core.records import End, Header
 from trainwarden_core.runs import find_run
@@ -31,19 +31,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group()
     which.add_argument("runs", nargs="*", default=[], metavar="RUN", help="these runs, by name or id, of any age")
     which.add_argument("--older-than", metavar="AGE", help=f"runs last written this long ago (default: {_DEFAULT_AGE})")
-    parser.add_argument("--dir", type=Path, help="the folder of journals (default: TRAINWARDEN_DIR, or ./.trainwarden)")
+    add_dir_option(parser)
     parser.add_argument("--dry-run", action="store_true", help="only say what would be deleted")
     parser.add_argument("--force", action="store_true", help="also delete runs that a service has not received")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder = arguments.dir.expanduser() if arguments.dir else data_dir()
+    folder = dir_to_read(arguments)
+    if not folder.is_dir():
+        raise CommandError(f"there is no folder {folder}. Name it with --dir or TRAINWARDEN_DIR.")
     if not all(wanted.strip() for wanted in arguments.runs):
         raise CommandError("a RUN is blank. Is a shell variable unset?")
     if arguments.runs:
         chosen = list({tuple(find_run(folder, wanted).paths.values()): None for wanted in arguments.runs})
     else:
-        age = arguments.older_than or _DEFAULT_AGE
+        age = _DEFAULT_AGE if arguments.older_than is None else arguments.older_than
         chosen = _older_than(folder, age)
         if not chosen:
             print(f"No run in {folder} is older than {age}.")

@@ -6,7 +6,7 @@ Exits 0 where the gradients agree, 1 where they part, and 2 where the runs canno
 import argparse
 
 from trainwarden.cli.errors import CommandError
-from trainwarden.cli.viewing import add_dir_option, chosen_dir, show
+from trainwarden.cli.viewing import add_dir_option, dir_to_read, show
 from trainwarden_core.diff import DEFAULT_TOLERANCE, Comparison
 from trainwarden_core.runs import find_run
 
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"--tolerance must be at least 0 and below 1, not {arguments.tolerance:g}")
     if not (arguments.a.strip() and arguments.b.strip()):
         raise CommandError("diff needs two runs, and one name is blank")
-    folder = chosen_dir(arguments)
+    folder = dir_to_read(arguments)
     comparison = Comparison((find_run(folder, arguments.a), find_run(folder, arguments.b)), arguments.tolerance)
     show(comparison.text())
     if not comparison.compared:

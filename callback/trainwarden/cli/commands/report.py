@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from trainwarden.cli.errors import needs_extra
-from trainwarden.cli.viewing import add_dir_option, chosen_dir, show
+from trainwarden.cli.viewing import add_dir_option, dir_to_read, show
 from trainwarden_core.report import Report
 from trainwarden_core.runs import find_run
 from trainwarden_core.summary import summarise_run
@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    journals = find_run(chosen_dir(arguments), arguments.run)
+    journals = find_run(dir_to_read(arguments), arguments.run)
     summary = summarise_run(journals)
     if arguments.html:
         with needs_extra("server"):
