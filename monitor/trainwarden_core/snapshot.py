@@ -49,8 +49,8 @@ class Backward:
 
 class Batch(NamedTuple):
     digest: int
-    same_memory: bool
-    """The loop passed the very tensors of the batch before: a repeat on purpose."""
+    on_purpose: bool
+    """If it repeats the batch before, the loop did that: with the very same tensors, or with no loader workers."""
 
 
 @dataclass
@@ -141,6 +141,9 @@ class Targets(NamedTuple):
     positions: int
     own_input: int
     after_next: int
+    next_token: int
+    padding: int
+    """Of `next_token`, those between two masked positions."""
 
 
 class Tie(NamedTuple):

@@ -52,3 +52,8 @@ def test_a_branch_that_the_data_does_not_take_is_sound():
 
 def test_merging_and_unmerging_is_sound():
     assert not alerts(after_step_two(lambda model: (model.merge_adapter(), model.unmerge_adapter())))
+
+
+def test_unloaded_in_mid_run(named):
+    model = with_lora(classifier(), task_type="SEQ_CLS")
+    named(loop(model, data=batches(class_rows()), between=lambda step: step == 2 and model.merge_and_unload()))

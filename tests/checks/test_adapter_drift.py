@@ -1,7 +1,18 @@
 import torch
 from peft import LoraConfig, PeftModel
 
-from tests.support.training import adam, alerts, batches, class_rows, classifier, language_model, loop, train, with_lora
+from tests.support.training import (
+    adam,
+    alerts,
+    batches,
+    class_rows,
+    classifier,
+    fit,
+    language_model,
+    loop,
+    train,
+    with_lora,
+)
 from trainwarden import watch
 
 
@@ -88,3 +99,16 @@ def test_taking_turns_is_sound():
         model, optimizer, batches(steps=12), lambda step: model.set_adapter(["actor", "critic"][step // 4 % 2])
     )
     assert not alerts(turns)
+
+
+def test_thawing_on_purpose_between_reference_passes_is_sound():
+    def loss(batch):
+        with torch.no_grad(), model.disable_adapter():
+            model(**batch)
+        is_late = next(steps) > 2
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("lora_B" in name or ("lora_A" in name and is_late))
+        return model(**batch).loss
+
+    model, steps = with_lora(), iter(range(6))
+    assert not alerts(fit(model, loss))

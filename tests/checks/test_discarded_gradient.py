@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.training import adam, alerts, batches, language_model
+from tests.support.training import adam, alerts, batches, language_model, perceptron, vectors
 from trainwarden import watch
 
 
@@ -48,3 +48,15 @@ def test_a_gan_is_sound(watch_both):
             nets.judge(nets.maker(torch.randn(8, 3))).mean().neg().backward()
             making.step()
     assert not alerts(monitor)
+
+
+def test_zero_grad_between_two_losses_on_one_batch(named):
+    model = nn.ModuleList([perceptron(), nn.Linear(8, 1), nn.Linear(8, 1)])
+    optimizer = adam(model)
+    with watch(model, optimizer) as monitor:
+        for inputs in vectors():
+            for head in model[1:]:
+                optimizer.zero_grad()
+                head(model[0](inputs)).square().mean().backward()
+            optimizer.step()
+    named(monitor)

@@ -1,6 +1,6 @@
 import copy
 
-from tests.support.training import adam, alerts, batches, language_model, loop, with_lora
+from tests.support.training import adam, alerts, batches, class_rows, classifier, language_model, loop, with_lora
 from trainwarden import watch
 
 
@@ -47,3 +47,14 @@ def test_merging_and_restarting_the_adapter_is_sound():
 
     model = with_lora()
     assert not alerts(loop(model, between=restart))
+
+
+def test_a_second_adapter_with_its_head_as_a_moving_average_is_sound():
+    def follow(_):
+        heads = model.classifier.modules_to_save
+        heads["average"].weight.data.lerp_(heads["default"].weight.data, 0.5)
+
+    model = with_lora(classifier(), task_type="SEQ_CLS")
+    model.add_adapter("average", copy.deepcopy(model.peft_config["default"]))
+    model.set_adapter("default")
+    assert not alerts(loop(model, data=batches(class_rows()), between=follow))

@@ -97,3 +97,15 @@ def test_other_objectives_on_a_model_that_echoes_its_input_are_sound(objective):
         return cross_entropy(logits, torch.randn_like(logits).softmax(2).mT)
 
     assert not alerts(fit(model, loss_of))
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_padding_under_ones_own_loss(masked):
+    def loss(batch):
+        ids, mask = batch["input_ids"], batch["attention_mask"]
+        ids[:, -4:], mask[:, -4:] = PAD, 0
+        labels = ids.masked_fill(mask == 0, -100) if masked else ids
+        return torch.nn.functional.cross_entropy(model(ids, attention_mask=mask).logits[:, :-1].mT, labels[:, 1:])
+
+    model = with_lora()
+    assert [finding.check for finding in alerts(fit(model, loss))] == ([] if masked else ["label-misuse"])

@@ -6,9 +6,13 @@ from tests.support.training import (
     alerts,
     batches,
     class_rows,
+    classifier,
+    fit,
     head_only_model,
     language_model,
     loop,
+    only_alert,
+    seq2seq_model,
     train,
     with_lora,
 )
@@ -72,3 +76,23 @@ def test_a_teacher_kept_as_a_moving_average_is_sound():
 
     model = Distilled()
     assert not alerts(loop(model, between=follow))
+
+
+def test_features_detached_in_the_loop():
+    def loss(batch):
+        features = model.bert(batch["input_ids"]).last_hidden_state.mean(1).detach()
+        return torch.nn.functional.cross_entropy(model.classifier(features), batch["labels"])
+
+    model = classifier()
+    assert only_alert(fit(model, loss, data=batches(class_rows())), "missing-gradient").step == 3
+
+
+def test_encoder_detached_from_its_decoder():
+    def loss(batch):
+        states = model.get_encoder()(batch["input_ids"]).last_hidden_state
+        return model(encoder_outputs=(states.detach(),), labels=batch["labels"]).loss
+
+    model = with_lora(seq2seq_model(), task_type="SEQ_2_SEQ_LM")
+    finding = only_alert(fit(model, loss), "missing-gradient")
+    assert "detached" in finding.message
+    assert all(".encoder." in name for name in finding.parameters)

@@ -1,7 +1,18 @@
 import pytest
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from tests.support.training import VOCABULARY, alerts, batches, class_rows, language_model, loop, token_rows, with_lora
+from tests.support.training import (
+    VOCABULARY,
+    alerts,
+    batches,
+    class_rows,
+    language_model,
+    loop,
+    only_alert,
+    seq2seq_model,
+    token_rows,
+    with_lora,
+)
 
 
 @pytest.fixture
@@ -38,3 +49,11 @@ def test_a_new_token_that_trains_is_sound(pretrained):
 
 def test_a_new_token_that_is_never_used_is_sound(pretrained):
     assert not alerts(with_a_new_token(pretrained, used=False))
+
+
+def test_new_token_that_only_a_decoder_reads():
+    model, rows = seq2seq_model(), token_rows()
+    model.resize_token_embeddings(VOCABULARY + 1)
+    for row in rows:
+        row["labels"][3] = VOCABULARY
+    assert only_alert(loop(with_lora(model, task_type="SEQ_2_SEQ_LM"), data=batches(rows)), "untrained-weights")

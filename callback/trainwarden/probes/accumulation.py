@@ -25,6 +25,10 @@ def choose_witnesses(inventory: Inventory) -> list[Entry]:
     return [min(reversed(entries), key=lambda entry: math.prod(entry.slot.shape)) for entries in stretches]
 
 
+def _versions(gradients: Mapping[str, Tensor]) -> list[tuple[int, int]]:
+    return [(id(gradient), gradient._version) for gradient in gradients.values()]
+
+
 @dataclass
 class _Trace:
     carried: Norms
@@ -40,6 +44,9 @@ class AccumulationProbe(Probe):
         self.witnesses: list[Entry] = []
         self.cleared_passes = 0
         """Backward passes of this step that began with no gradient."""
+        self.only_computed = False
+        """The last backward pass left the gradients that it found untouched, as `torch.autograd.grad` does."""
+        self._found: list[tuple[int, int]] = []
         self._traces: list[_Trace] = []
         self._identities: list[int] = []
         self._applied: Norms | None = None
@@ -47,11 +54,13 @@ class AccumulationProbe(Probe):
     def backward_started(self, window: Window) -> None:
         gradients = self._gradients()
         self.cleared_passes += not gradients
+        self._found = _versions(gradients)
         self._traces.append(_Trace(self._norms(window, gradients)))
 
     def backward_ended(self, window: Window) -> None:
         if self._traces:
             gradients = self._gradients()
+            self.only_computed = bool(self._found) and self._found == _versions(gradients)
             self._traces[-1].left = self._norms(window, gradients)
             self._identities = [id(entry.slot.parameter.grad) for entry in self.witnesses]
 

@@ -1,6 +1,7 @@
 """A digest of each batch. No token leaves this module."""
 
 import math
+import multiprocessing
 import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -30,6 +31,8 @@ class BatchProbe(Probe):
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         self._given: list[tuple[int, _Print]] = []
+        self._last: int | None = None
+        self._has_workers = False
         self._storages: dict[str, list[weakref.ref[torch.UntypedStorage]]] = {}
 
     def batch_given(self, window: Window, batch: Any) -> None:
@@ -54,6 +57,14 @@ class BatchProbe(Probe):
         self._storages[receiver] = [weakref.ref(storage) for storage in storages[:1]]
         return _Print([window.fetch(part) for part in parts], same, any(tensor.requires_grad for tensor in data))
 
+    def _batch(self, digest: int, same_memory: bool) -> Batch:
+        last, self._last = self._last, digest
+        if same_memory or digest != last or self.subject.batches_are_given:
+            return Batch(digest, same_memory)
+        # A plain loop may build its inputs anew for each look at one batch. Only several workers repeat one unasked.
+        self._has_workers = self._has_workers or len(multiprocessing.active_children()) > 1
+        return Batch(digest, not self._has_workers)
+
     def seal(self, window: Window) -> Reader:
         prints = self._given or [(p.backward or 0, p.notes[self]) for p in window.passes if self in p.notes]
         self._given = []
@@ -66,7 +77,7 @@ class BatchProbe(Probe):
             batches = {}
             for index, group in by_backward.items():
                 if values := [tuple(part.tolist()) for found in group for part in found.parts]:
-                    batches[index] = Batch(hash(tuple(values)), all(f.same_memory or not f.parts for f in group))
+                    batches[index] = self._batch(hash(tuple(values)), all(f.same_memory or not f.parts for f in group))
                     if snapshot.non_finite:
                         snapshot.non_finite_input |= any(math.isnan(value) for part in values for value in part)
             snapshot.batches = list(batches.values())

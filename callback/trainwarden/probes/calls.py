@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from trainwarden.probes.internals import has_compiled
 from trainwarden.probes.modes import is_within
 from trainwarden.probes.probe import Call, Probe, Reader, Subject
-from trainwarden.probes.tensors import is_plain, is_plain_float, tensors_in
+from trainwarden.probes.tensors import is_plain, is_plain_float, on_gradient, tensors_in
 from trainwarden.probes.window import Pass, Window
+from trainwarden_core.phrasing import role
 from trainwarden_core.records import NO_ADAPTER
 from trainwarden_core.snapshot import Calls
 
@@ -59,16 +60,24 @@ class CallProbe(Probe):
         self._layers: set[str] = set()
         self._layer_of: dict[int, str] = {}
         self._outputs: deque[tuple[weakref.ref[torch.UntypedStorage], Any]] = deque(maxlen=OUTPUTS_KEPT)
+        """Recent outputs, and where in the graph they came from."""
+        self._tower_outputs = self._outputs.copy()
+        """The same from outside numbered blocks: an encoder's output is used many modules later."""
         self._signals: list[tuple[str, Tensor | None]] = []
         self._rerun: dict[str, bool] = {}
         self._only_without_grad: dict[str, bool] = {}
+        self._in_parts: set[str] = set()
+        """What ran in this step's calls of a part of the model, whether or not a gradient came back."""
 
     def pass_started(self, window: Window, forward: Pass, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._only_without_grad[forward.module] = False
         if not forward.audited:
             return
         forward.notes[self] = _Record()
-        self._outputs = deque([kept for kept in self._outputs if kept[0]() is not None], OUTPUTS_KEPT)
+        self._outputs, self._tower_outputs = (
+            deque([kept for kept in outputs if kept[0]() is not None], OUTPUTS_KEPT)
+            for outputs in (self._outputs, self._tower_outputs)
+        )
         if self._version != (inventory := self.subject.inventory).version:
             self._version = inventory.version
             self._layer_of = {id(entry.slot.parameter): entry.layer for entry in inventory.tracked}
@@ -95,7 +104,8 @@ class CallProbe(Probe):
             record.with_grad.add(call.name)
             self._listen_for_gradient(call.name, output)
         if output is not None and output.grad_fn is not None:
-            self._outputs.append((weakref.ref(output.untyped_storage()), output.grad_fn))
+            kept = self._outputs if role(call.name) != call.name else self._tower_outputs
+            kept.append((weakref.ref(output.untyped_storage()), output.grad_fn))
 
     def module_reran(self, window: Window, call: Call) -> None:
         if call.name in self._layers:
@@ -107,30 +117,36 @@ class CallProbe(Probe):
         # Only the layers show whether aLoRA was invoked, and without that its zeros prove nothing.
         if not forward.audited or (is_compiled and any(getattr(c, "alora_invocation_tokens", None) for c in configs)):
             return
+        if forward.module:
+            self._in_parts |= forward.notes[self].with_grad
         signals = forward.notes[self].output_signals
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None and tensor.dim():
-                tensor.register_hook(self._on_gradient(lambda signal: signal is None or signals.append(signal)))
+                self._on_signal(tensor, lambda signal: signal is None or signals.append(signal))
         # A compiled graph ends in the model's own loss, and no gradient comes by the logits.
         loss = first_float(output.get("loss")) if is_compiled and isinstance(output, Mapping) else None
         if loss is not None and loss.grad_fn is not None:
             has_some = (loss.detach() > 0).any()
-            loss.register_hook(self._on_gradient(lambda signal: signal is None or signals.append(signal & has_some)))
+            self._on_signal(loss, lambda signal: signal is None or signals.append(signal & has_some))
 
     def backward_started(self, window: Window) -> None:
-        self._outputs.clear()
+        self._forget_outputs()
 
-    def _on_gradient(self, take: Callable[[Tensor | None], object]) -> Callable[[Tensor | None], None]:
+    def _forget_outputs(self) -> None:
+        self._outputs.clear()
+        self._tower_outputs.clear()
+
+    def _on_signal(self, tensor: Tensor, take: Callable[[Tensor | None], object]) -> None:
         def hook(gradient: Tensor | None) -> None:
             readable = is_plain(gradient) and not self.subject.internals.is_tracing()
             take(gradient.detach().any() if gradient is not None and readable else None)
 
-        return hook
+        on_gradient(tensor, hook)
 
     def _listen_for_gradient(self, name: str, output: Tensor | None) -> None:
         if output is not None and output.grad_fn is not None:
             signals = self._signals
-            output.register_hook(self._on_gradient(lambda signal: signals.append((name, signal))))
+            self._on_signal(output, lambda signal: signals.append((name, signal)))
 
     def _note_without_grad(self, record: _Record, name: str) -> None:
         context = _enclosing_function()
@@ -148,20 +164,24 @@ class CallProbe(Probe):
         if given is None or given.requires_grad or record.cuts >= CUTS_FOLLOWED:
             return
         storage = given.untyped_storage()
-        if source := next((node for earlier, node in self._outputs if earlier() is storage), None):
+        if source := next(
+            (node for earlier, node in (*self._outputs, *self._tower_outputs) if earlier() is storage), None
+        ):
             record.cuts += 1
-            self._outputs.clear()
+            self._forget_outputs()
             for node in graph_nodes(source, sys.maxsize):
                 if (layer := self._layer_of.get(id(getattr(node, "variable", None)))) is not None:
                     record.calls.detached.setdefault(layer, call.name)
 
     def seal(self, window: Window) -> Reader | None:
         signals, rerun, self._signals, self._rerun = self._signals, self._rerun, [], {}
-        self._outputs.clear()
+        in_parts, self._in_parts = self._in_parts, set()
+        self._forget_outputs()
         records = [(forward, forward.notes[self]) for forward in window.passes if self in forward.notes]
         if not window.audited or not records:
             return None
         calls = _merged([record for _, record in records], rerun)
+        calls.called |= in_parts
         calls.complete = (
             len(records) == len(window.passes) and not has_compiled() and "layers" not in self.subject.hidden
         )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainwarden.probes.probe import Probe, Subject
+from trainwarden.probes.probe import Probe, Reader, Subject
 from trainwarden.probes.tensors import dtype_name
 from trainwarden.probes.window import Pass, Window
 from trainwarden_core.model import Model
@@ -54,21 +54,29 @@ class ModeProbe(Probe):
             if dtype != usual and dtype.itemsize <= usual.itemsize:
                 self._cast = entry.name, dtype
 
-    def seal(self, window: Window) -> None:
+    def seal(self, window: Window) -> Reader | None:
         snapshot = window.snapshot
         if self._cast and snapshot.model.weights[self._cast[0]].dtype != dtype_name(self._cast[1]):
             snapshot.passing_cast = self._cast[0], dtype_name(self._cast[1])
         self._cast, self._has_stepped = None, True
         passes = [forward for forward in window.passes if self in forward.notes]
         if not passes:
-            return
-        snapshot.idle_dropout = [
-            name
+            return None
+        idle = {
+            name: region
             for name, region in set().union(*(forward.notes[self] for forward in passes))
             if region in self._trainable_regions(window)
             and (ran := [forward for forward in passes if is_within(name, forward.module)])
             and all((name, region) in forward.notes[self] for forward in ran)
-        ]
+        }
+
+        def read() -> None:
+            # A part that gets no gradient, such as a teacher that nobody froze, is not training.
+            names = snapshot.learning | snapshot.zero if idle and snapshot.missing else None
+            reached = idle.values() if names is None else {region for name in names for region in lineage(name)}
+            snapshot.idle_dropout = [name for name, region in idle.items() if region in reached]
+
+        return read
 
     def _trainable_regions(self, window: Window) -> set[str]:
         model, holdings = window.snapshot.model, window.snapshot.holdings

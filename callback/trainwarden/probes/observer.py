@@ -47,6 +47,7 @@ EVENTS = tuple(name for name, member in vars(Probe).items() if callable(member) 
 PASSES_BEFORE_SLEEP = 4
 """After this many passes without autograd, such as a generation, an audit's hooks come off until training goes on."""
 COMPILED = "torch.compile or TorchScript hides the model's layers from hooks"
+USED_UP = "gradients are used up during backward"
 
 ProbeT = TypeVar("ProbeT", bound=Probe)
 
@@ -141,6 +142,8 @@ class Observer:
         window = self.window
         is_first = not window.stepping
         window.stepping.add(optimizer)
+        if self.subject.internals.in_backward():
+            self._has_seen_gradients, self.subject.hidden["gradients"] = True, USED_UP
         if is_first:
             self.measure_if_missed()
             self.subject.scaling.note_update()
@@ -148,8 +151,9 @@ class Observer:
 
     def measure_if_missed(self) -> None:
         """For gradients that were set by hand, or by a backward pass that no hook of ours saw."""
-        gradients = self.probe(GradientProbe)
-        if gradients and (self.window.norms is None or gradients.is_outdated()):
+        gradients, accumulation = self.probe(GradientProbe), self.probe(AccumulationProbe)
+        by_hand = accumulation and accumulation.only_computed and not self.subject.backend.setup.sharded
+        if gradients and (self.window.norms is None or by_hand or gradients.is_outdated()):
             self.gradients_ready(scaled=False)
 
     def end_step(self, updated: bool, skipped: bool = False) -> Window:
@@ -213,7 +217,7 @@ class Observer:
         if self._has_seen_gradients:
             self.subject.hidden.pop("gradients", None)
         elif all(parameter.requires_grad for parameter in served):
-            self.subject.hidden["gradients"] = "gradients are used up during backward"
+            self.subject.hidden["gradients"] = USED_UP
 
     def _timed(self, work: Callable[[], None]) -> None:
         began = time.perf_counter()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainwarden.probes.inventory import Entry, Inventory
+from trainwarden.probes.inventory import Entry, Inventory, is_peft
 from trainwarden.probes.labels import special_ids, token_tensor
 from trainwarden.probes.modes import is_within
 from trainwarden.probes.probe import Call, Probe, Reader, Subject
@@ -49,6 +49,8 @@ class OriginProbe(Probe):
         super().__init__(subject)
         self._fresh: frozenset[str] | None = None
         self._table: Entry | None = None
+        self._reader: nn.Module | None = None
+        """The table's model, unless PEFT's prompt learning is what hands it embeddings."""
         self._blank: frozenset[int] = frozenset()
         self._rows = self._rows_with_blank = 0
         self._used: set[int] = set()
@@ -72,6 +74,7 @@ class OriginProbe(Probe):
             unloaded = [entry for entry in unloaded if entry.layer not in adapted]
         heads = [embedding_of(model, side) for side in ("input", "output")]
         tables = {id(parameter) for head in heads if isinstance(head, nn.Module) for parameter in head.parameters()}
+        by_hand, loaded = self._hand_written_adapters(model, entries), set(entries).difference(unloaded)
         return frozenset(
             entry.name
             for entry in unloaded
@@ -79,7 +82,20 @@ class OriginProbe(Probe):
             and is_plain_float(weight := entry.slot.parameter)
             and (id(weight) not in tables or entry.slot.shape[0] == vocabulary)
             and 0 < float(sample(weight).abs().max()) < FIXED_TABLE
+            and by_hand.isdisjoint(_family(entry))
+            and not any(_is_copy(weight, other.slot.parameter) for other in loaded)
         )
+
+    def _hand_written_adapters(self, model: Any, entries: list[Entry]) -> set[str]:
+        """The user's own modules that train. What is frozen in one is a copied base weight, or random by design."""
+        training = {name for e in entries if e.kind == "own" and e.slot.parameter.requires_grad for name in _family(e)}
+        return {
+            name
+            for module, name in self.subject.inventory.modules.items()
+            if name in training
+            and module is not model
+            and not (is_peft(module) or type(module).__module__.startswith("transformers."))
+        }
 
     def _find_blank_rows(self, model: Any, entries: list[Entry], vocabulary: int | None) -> None:
         embedding = embedding_of(model, "input")
@@ -96,17 +112,28 @@ class OriginProbe(Probe):
         unread = unread.difference(special_ids("eos", model.config)).union(
             special_ids("pad", model.config, self.subject.tokenizer)
         )
+        prompted = any(getattr(c, "is_prompt_learning", False) for c in self.subject.inventory.configs.values())
+        self._reader = None if prompted else model
         self._table, self._blank = entry, frozenset(blank.nonzero().flatten().tolist()) - unread
 
     def module_ran(self, window: Window, forward: Pass, call: Call) -> None:
-        if self._blank and self._table and call.module is self._table.owner and call.args:
+        if not (self._blank and self._table):
+            return
+        # By the weight, since an encoder and its decoder may each have a module for one table.
+        if call.module._parameters.get("weight") is self._table.slot.parameter and call.args:
             ids = token_tensor({"ids": call.args[0]}, "ids")
-            if ids is not None and self not in forward.notes and not self.subject.internals.counts_operations():
-                forward.notes[self] = window.fetch(torch.atleast_2d(ids).flatten(1).clone())
+            if ids is not None and not self.subject.internals.counts_operations():
+                forward.notes.setdefault(self, []).append(window.fetch(torch.atleast_2d(ids).flatten(1).clone()))
+        elif self._reader and call.kwargs.get("inputs_embeds") is not None and self._is_or_wraps_reader(call.module):
+            # The script looked the rows up itself, and may have put vectors of its own in their place.
+            self._blank = frozenset()
+
+    def _is_or_wraps_reader(self, module: nn.Module) -> bool:
+        return module is self._reader or module in self.subject.inventory.peft_models
 
     def seal(self, window: Window) -> Reader | None:
         window.snapshot.fresh = self._fresh
-        batches: list[Tensor] = [forward.notes[self] for forward in window.passes if self in forward.notes]
+        batches: list[Tensor] = [ids for forward in window.passes for ids in forward.notes.get(self, ())]
         if not batches or self._table is None:
             return None
         table = self._table.name
@@ -120,6 +147,14 @@ class OriginProbe(Probe):
                 window.snapshot.untrained_tokens = table, sorted(self._used)
 
         return read
+
+
+def _family(entry: Entry) -> tuple[str, str]:
+    return entry.layer, entry.layer.rpartition(".")[0]
+
+
+def _is_copy(weight: Tensor, other: Tensor) -> bool:
+    return weight.shape == other.shape and is_plain_float(other) and sample(weight).tolist() == sample(other).tolist()
 
 
 def _saved_vocabulary(model: Any) -> int | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainwarden.probes.labels import IGNORED, token_tensor
 from trainwarden.probes.probe import Call, Probe, Reader
-from trainwarden.probes.tensors import is_plain_float
+from trainwarden.probes.tensors import is_plain_float, on_gradient
 from trainwarden.probes.window import Pass, Window
 from trainwarden_core.snapshot import Targets
 
@@ -33,13 +33,13 @@ class TargetProbe(Probe):
         if logits.dim() != 3 or (logits.shape[:2], logits.device) != (tokens.shape, tokens.device):
             return
         counts: list[Tensor] = []
-        forward.notes[self], tokens = counts, tokens.clone()
+        forward.notes[self], tokens, padded = counts, tokens.clone(), _padded(call, tokens)
 
-        def hook(gradient: Tensor) -> None:
-            if is_plain_float(gradient) and not self.subject.internals.is_tracing():
-                counts[:] = _count(gradient.detach(), tokens)
+        def hook(gradient: Tensor | None) -> None:
+            if gradient is not None and is_plain_float(gradient) and not self.subject.internals.is_tracing():
+                counts[:] = _count(gradient.detach(), tokens, padded)
 
-        logits.register_hook(hook)
+        on_gradient(logits, hook)
 
     def seal(self, window: Window) -> Reader | None:
         counts = [window.fetch(each) for forward in window.passes for each in forward.notes.get(self, ())]
@@ -60,7 +60,17 @@ def _decoder_tokens(call: Call) -> Tensor | None:
     return token_tensor(call.kwargs, "decoder_input_ids")
 
 
-def _count(gradient: Tensor, tokens: Tensor) -> list[Tensor]:
+def _padded(call: Call, tokens: Tensor) -> Tensor:
+    if getattr(call.module.config, "is_encoder_decoder", False):
+        mask = token_tensor(call.kwargs, "decoder_attention_mask")
+    else:
+        mask = token_tensor(call.kwargs, "attention_mask")
+    if mask is None or (mask.shape, mask.device) != (tokens.shape, tokens.device):
+        return torch.zeros_like(tokens, dtype=torch.bool)
+    return mask == 0
+
+
+def _count(gradient: Tensor, tokens: Tensor, padded: Tensor) -> list[Tensor]:
     rows, length = min(len(tokens), POSITIONS_READ), tokens.shape[1] - 2
     if length < 1:
         return []
@@ -71,6 +81,8 @@ def _count(gradient: Tensor, tokens: Tensor) -> list[Tensor]:
     # A soft target spreads its pull over many tokens, and so does a loss that pushes the next token down.
     pull = torch.linalg.vector_norm(read, 1, 2, dtype=torch.promote_types(read.dtype, torch.float32)) / 2
     telling = (-lowest > ONE_TOKENS_SHARE * pull) & (read.argmax(2) != following)
+    asked = telling & (target == following)
+    padding = asked & padded[:rows, :length:stride] & padded[:rows, 1 : length + 1 : stride]
     # A token that repeats says nothing of the shift.
     telling &= (own != following) & (following != after) & (own != IGNORED) & (after != IGNORED)
-    return [torch.stack([telling, telling & (target == own), telling & (target == after)]).sum((1, 2))]
+    return [torch.stack([telling, telling & (target == own), telling & (target == after), asked, padding]).sum((1, 2))]

@@ -1,8 +1,9 @@
 """Small reads of large tensors that draw no random number, join no graph and wait for no device."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +42,16 @@ def _positions(size: int, device: torch.device) -> Tensor:
 def sample(tensor: Tensor) -> Tensor:
     """A copy of the same entries each time. A small tensor's entries repeat."""
     return tensor.detach().take(_positions(tensor.numel(), tensor.device))
+
+
+def on_gradient(tensor: Tensor, read: Callable[[Tensor | None], object]) -> None:
+    """Never fails a backward pass. A batched gradient, as in a vectorized Jacobian, looks plain and cannot be read."""
+
+    def hook(gradient: Tensor | None) -> None:
+        with contextlib.suppress(RuntimeError):
+            read(gradient)
+
+    tensor.register_hook(hook)
 
 
 def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:

@@ -19,6 +19,8 @@ FLOAT32_ROUNDING = 1e-4
 """How far, relative to its largest entry, merging and unmerging may leave a weight from where it was."""
 REACH = 3
 """Adam's step can be a few times its learning rate."""
+MOMENTS = ("exp_avg", "max_exp_avg", "momentum", "state1", "state2")
+"""How optimizers outside torch name the state that holds no part of the weight itself."""
 
 
 class Samples:
@@ -97,10 +99,12 @@ class WeightProbe(Probe):
         if window.audited:
             inventory = self.subject.inventory
             gradients = self.subject.backend.gradients(inventory.tracked_slots)
+            strides, carried = self._strides()
+            pairs = zip(inventory.model.tracked, gradients, strict=True)
             self._before = (
                 fetch_weights(window, self.subject, inventory.entries),
-                fetch_named(window, zip(inventory.model.tracked, gradients, strict=True)),
-                self._strides(),
+                fetch_named(window, (pair for pair in pairs if pair[0] not in carried)),
+                strides,
             )
 
     def seal(self, window: Window) -> Reader | None:
@@ -138,20 +142,30 @@ class WeightProbe(Probe):
 
         return read
 
-    def _strides(self) -> dict[str, _Stride]:
-        """For the low-precision weights whose optimizer's steps can be foreseen."""
+    def _strides(self) -> tuple[dict[str, _Stride], set[str]]:
+        """For the low-precision weights whose steps can be foreseen; and those whose small steps may be saved up."""
         low = {
             id(e.slot.parameter): e for e in self.subject.inventory.tracked if e.slot.parameter.dtype in LOW_PRECISION
         }
-        strides = {}
+        strides, carried = {}, set()
         for optimizer in self.subject.optimizers if low else ():
             for group in optimizer.param_groups:
-                if (stride := _group_stride(optimizer, group)) is None:
-                    continue
+                stride = _group_stride(optimizer, group)
                 for parameter in group["params"]:
-                    if entry := low.get(id(parameter)):
+                    if (entry := low.get(id(parameter))) and _may_carry_over(innermost(optimizer), parameter):
+                        carried.add(entry.name)
+                    elif entry and stride:
                         strides[entry.name] = _Stride(*stride, torch.finfo(parameter.dtype).eps)
-        return strides
+        return strides, carried
+
+
+def _may_carry_over(optimizer: Any, parameter: Tensor) -> bool:
+    """Full-sized state that is no moment may be a master copy or a Kahan sum."""
+    state = getattr(optimizer, "state", {}).get(parameter, {})
+    return not type(optimizer).__module__.startswith("torch.optim") and any(
+        isinstance(value, Tensor) and value.shape == parameter.shape and not str(key).startswith(MOMENTS)
+        for key, value in (state.items() if isinstance(state, dict) else ())
+    )
 
 
 def _group_stride(optimizer: Any, group: dict[str, Any]) -> tuple[float, bool] | None:

@@ -32,6 +32,8 @@ class Memory:
     inactive: Streak = field(default_factory=Streak)
     model: Model | None = None
     thawed: frozenset[str] = frozenset()
+    refrozen: set[str] = field(default_factory=set)
+    """Adapters that have come out of a switch partly frozen: the script sees to their flags itself."""
 
 
 @check(Memory, moments=("start", "step"), needs=("adapters",))
@@ -40,10 +42,13 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
     if now.moment == "start" or now.norms is None:
         return None
     memory.ever_active |= now.adapters.active
-    if before is not None and before is not now.model and now.adapters.switched:
-        for members in now.model.adapters.values():
-            if members & before.trainable:
-                memory.thawed |= (members & now.model.trainable) - before.trainable
+    for name, members in now.model.adapters.items() if now.adapters.switched else ():
+        if name in memory.refrozen or members.isdisjoint(now.model.trainable):
+            continue
+        if not members <= now.model.trainable:
+            memory.refrozen.add(name)
+        elif before is not None and before is not now.model and members & before.trainable:
+            memory.thawed |= members - before.trainable
     return [*_frozen_early(now), *_idle(now, memory), *_thawed(now, memory), *_nothing_trains(now)]
 
 

@@ -20,6 +20,8 @@ from trainwarden_core.snapshot import Backward, Snapshot
 
 STEPS_IN_A_ROW = 2
 """A dry run before training, or an epoch's last few batches, are dropped once."""
+UNEVEN = 1.05
+"""Unscaling and clipping by norm change all gradients by one factor, give or take rounding."""
 
 
 @check(Streak, needs=("accumulation",), unseen="no backward pass was seen")
@@ -27,11 +29,14 @@ def judge(now: Snapshot, steps: Streak) -> Verdict:
     if not now.backwards or not now.updated or now.skipped:
         return None
     lost = 0
-    if now.applied is not None:
+    if now.applied is not None and not _rewritten(now.backwards[-1].left, now.applied):
         *earlier, last = now.backwards
         lost = _cleared(now, last, now.applied)
         for backward, following in zip(earlier, now.backwards[1:], strict=True):
-            first_look = backward.batch is None or backward.batch == following.batch or backward.for_input_gradient
+            same_batch = backward.batch is None or backward.batch == following.batch
+            # A weight that only the cleared pass reaches shows that it was another loss, not a look ahead.
+            another_loss = any(backward.left.get(name) for name in now.never_learned & now.stepping)
+            first_look = (same_batch and not another_loss) or backward.for_input_gradient
             lost += not first_look and _cleared(now, backward, following.carried)
     if steps.count(lost) < STEPS_IN_A_ROW:
         return []
@@ -46,6 +51,12 @@ def judge(now: Snapshot, steps: Streak) -> Verdict:
             evidence={"backward_passes": total, "discarded": lost},
         )
     ]
+
+
+def _rewritten(left: Mapping[str, float], applied: Mapping[str, float]) -> bool:
+    """The loop wrote into `.grad` what it had kept aside, as per-example clipping and gradient surgery do."""
+    factors = [applied[name] / norm for name, norm in left.items() if norm and applied.get(name)]
+    return bool(factors) and max(factors) > UNEVEN * min(factors)
 
 
 def _cleared(now: Snapshot, backward: Backward, found_next: Mapping[str, float]) -> bool:

@@ -5,7 +5,7 @@
 **How it breaks.** A hand-built loader has no `DistributedSampler`, and all ranks share a seed. Each loader worker gets
 a copy of one random generator. A stream is not split between workers.
 
-**What is left in peace.** A small data set that comes round again; a loop that passes the same tensors twice on
+**What is left in peace.** A small data set that comes round again; a loop that uses a batch several times on
 purpose; and ranks that share a batch by design, as in tensor parallelism.
 
 **Fix.** Shard the data by rank and by worker, and seed each worker's generator differently.
@@ -72,7 +72,7 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
 
 
 def _remember(memory: Memory, batch: Batch) -> None:
-    if batch.same_memory and batch.digest == memory.last:
+    if batch.on_purpose and batch.digest == memory.last:
         return
     if len(memory.in_epoch) < BATCHES_KEPT:
         memory.in_epoch.append(batch.digest)

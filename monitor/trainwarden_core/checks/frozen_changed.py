@@ -58,12 +58,14 @@ def _rewritten(now: Snapshot, movement: Movement) -> Problem | None:
     if not changed or now.adapters.merged:
         return None
     restarted = {weights[name].layer for name in movement.restarted}
+    # A hand-written adapter's factors may be layers of their own, beside the frozen one.
+    restarted |= {weights[n].layer.rpartition(".")[0] for n in movement.restarted if weights[n].kind == "own"} - {""}
     twins = {form for name in now.model.tracked for form in _forms(name, weights[name].shape)}
     names = {
         name
         for name in changed
-        if weights[name].kind != "adapter"
-        and weights[name].layer not in restarted
+        if weights[name].adapter is None
+        and restarted.isdisjoint((weights[name].layer, weights[name].layer.rpartition(".")[0]))
         and twins.isdisjoint(_forms(name, weights[name].shape))
     }
     if not names:

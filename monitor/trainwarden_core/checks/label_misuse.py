@@ -6,8 +6,8 @@
 both, so the model never learns to stop. The pipeline shifts the labels, and the model shifts them again; or a decoder
 is given its labels unshifted. A loss of your own shifts twice, or never.
 
-**What is left in peace.** Padding and EOS under a loss that you take from the logits yourself, where only the shift can
-be told, from their gradient. Supervised image placeholders are an info, since TRL's own collator leaves them so.
+**What is left in peace.** EOS under a loss that you take from the logits yourself, whose gradient tells only the shift
+and padding. Supervised image placeholders are an info, since TRL's own collator leaves them so.
 
 **Fix.** Set labels to -100 exactly where the attention mask is 0, and leave the shifting to the model.
 """
@@ -39,14 +39,26 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
     if labels is None and now.targets is None:
         return None
     memory.labels = [*memory.labels, labels or Labels()][-AUDITS_KEPT:]
-    memory.targets = [*memory.targets, now.targets or Targets(0, 0, 0)][-AUDITS_KEPT:]
-    problems = list(_misuses(Labels(*map(sum, zip(*map(astuple, memory.labels), strict=True)))))
-    if not any(problem.key == "shift" for problem in problems):
-        problems += _wrong_targets(Targets(*map(sum, zip(*memory.targets, strict=True))))
-    return problems
+    memory.targets = [*memory.targets, now.targets or Targets(0, 0, 0, 0, 0)][-AUDITS_KEPT:]
+    by_labels = _misuses(Labels(*map(sum, zip(*map(astuple, memory.labels), strict=True))))
+    by_targets = _wrong_targets(Targets(*map(sum, zip(*memory.targets, strict=True))))
+    return list({problem.key: problem for problem in (*by_targets, *by_labels)}.values())
+
+
+def _on_padding(padding: int, labels: int) -> Iterator[Problem]:
+    if padding >= max(LEAST_PADDING, PADDING_SHARE * labels):
+        yield Problem(
+            f"{padding / labels:.0%} of the labels are on padding, so the loss looks better than it is and "
+            "the model learns to predict padding.",
+            "set labels to -100 wherever the row is padded.",
+            "warning",
+            evidence={"labels": labels, "on_padding": padding},
+            key="padding",
+        )
 
 
 def _wrong_targets(seen: Targets) -> Iterator[Problem]:
+    yield from _on_padding(seen.padding, seen.next_token)
     if seen.positions < LEAST_LABELS:
         return
     if seen.own_input > NEARLY_ALL * seen.positions:
@@ -66,15 +78,7 @@ def _wrong_targets(seen: Targets) -> Iterator[Problem]:
 
 
 def _misuses(seen: Labels) -> Iterator[Problem]:
-    if seen.padding >= max(LEAST_PADDING, PADDING_SHARE * seen.judged):
-        yield Problem(
-            f"{seen.padding / seen.judged:.0%} of the labels are on padding, so the loss looks better than it is and "
-            "the model learns to predict padding.",
-            "set labels to -100 wherever the row is padded.",
-            "warning",
-            evidence={"labels": seen.judged, "on_padding": seen.padding},
-            key="padding",
-        )
+    yield from _on_padding(seen.padding, seen.judged)
     if seen.placeholders >= LEAST_PADDING:
         yield Problem(
             f"{seen.placeholders / seen.judged:.0%} of the labels are placeholders for images, video or audio, which "

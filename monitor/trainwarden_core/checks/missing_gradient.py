@@ -123,6 +123,7 @@ def _by_extent(now: Snapshot, lasting: frozenset[str]) -> Problem | None:
         return None
     if now.calls and now.calls.called and now.calls.complete and now.learning:
         lasting = frozenset(name for name in lasting if now.model.weights[name].layer in now.calls.called)
+        lasting -= _alternatives(now, lasting)
     elif now.learning:
         # Without the calls, an unrouted expert looks the same as a part that is cut off.
         lasting &= now.never_learned if now.signal is not None else frozenset()
@@ -139,6 +140,13 @@ def _by_extent(now: Snapshot, lasting: frozenset[str]) -> Problem | None:
         cause = "No gradient reaches their layers"
         fix = "look between them and the loss for .detach(), .item(), torch.tensor(...) or no_grad; or freeze them."
     return Problem(f"{_got_none(now, names)} {cause}: {_layers(now, names)}.", fix, "critical", names)
+
+
+def _alternatives(now: Snapshot, names: frozenset[str]) -> set[str]:
+    """Entries of a ParameterList or ParameterDict beside one that learns. No call shows which of them a batch uses."""
+    weights = now.model.weights
+    lists = {owner for name in now.learning if (owner := name.rpartition(".")[0]) != weights[name].layer}
+    return {name for name in names if weights[name].kind == "own" and name.rpartition(".")[0] in lists}
 
 
 def _in_every_block(now: Snapshot, never: frozenset[str]) -> Problem | None:

@@ -11,6 +11,7 @@ that marks the answer is never found.
 row.
 """
 
+import math
 from dataclasses import dataclass, field
 
 from trainwarden_core.checking import Problem, Streak, Verdict, check
@@ -32,7 +33,7 @@ class Memory:
 def judge(now: Snapshot, memory: Memory) -> Verdict:
     if now.labels is None and not memory.steps.length:
         return None
-    learns = bool(now.learning) and not now.non_finite
+    learns = bool(now.learning) and not now.non_finite and math.isfinite(now.loss or 0)
     if now.labels is None and not learns:
         return None
     if not memory.steps.count(now.labels and not now.labels.supervised and not learns) or now.labels is None:

@@ -52,7 +52,9 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
             )
         ]
     if now.movement and now.could_move and now.movement.entries_with_gradient >= LEAST_ENTRIES:
-        memory.standing = _unmoved(now, memory, bool((now.movement.in_update | now.movement.elsewhere) & now.stepping))
+        # An optimizer that steps master copies holds none of the model's own weights.
+        moved = (now.movement.in_update | now.movement.elsewhere) & (now.stepping or now.learning)
+        memory.standing = _unmoved(now, memory, bool(moved))
     return [memory.standing] if memory.standing else []
 
 

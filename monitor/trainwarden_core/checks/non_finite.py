@@ -6,7 +6,8 @@ loss, and a gradient scaler skips the step without a word, so neither shows in t
 **How it breaks.** A NaN in the data or a loss weight; a mask value that is minus infinity in float16; a division by
 zero; a learning rate that diverges.
 
-**What is left in peace.** Steps that a scaler skips while it looks for a scale that fits.
+**What is left in peace.** Steps that a scaler skips while it looks for a scale that fits, and a bad batch or two
+whose gradients the loop throws away.
 
 **Fix.** Start at the module that the finding names, and go on from a checkpoint before that step.
 """
@@ -17,6 +18,7 @@ from dataclasses import dataclass, field
 from trainwarden_core.checking import Problem, Streak, Verdict, check
 from trainwarden_core.phrasing import agreeing, listed, share
 from trainwarden_core.snapshot import Snapshot
+from trainwarden_core.wording import counted
 
 STEPS_IN_A_ROW = 3
 """A skipped step or a NaN loss without a gradient harms no weight, so one bad batch is no alarm."""
@@ -36,8 +38,11 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
     if now.moment == "start":
         return [_bad_weights(now, bad_weights)] if bad_weights else None
     bad_loss = now.loss is not None and not math.isfinite(now.loss)
-    skips, bad_losses = memory.skips.count(now.skipped), memory.bad_losses.count(bad_loss)
-    if now.skipped:
+    skipped = now.skipped or _were_cleaned(now)
+    skips, bad_losses = memory.skips.count(skipped), memory.bad_losses.count(bad_loss)
+    if skipped and not (now.scaler or now.maybe_scaled or bad_weights):
+        return [_dropped(now, skips, bad_loss)] if now.non_finite else None
+    if now.skipped or (skipped and not bad_weights):
         # Under sharding another rank's overflow skips the step too; that rank will say where.
         no_excuse = skips >= SKIPS_AT_UNKNOWN_SCALE if now.scale is None else now.scale <= 1
         if now.non_finite and skips >= STEPS_IN_A_ROW and (no_excuse or bad_losses >= STEPS_IN_A_ROW):
@@ -64,6 +69,23 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
             )
         ]
     return []
+
+
+def _were_cleaned(now: Snapshot) -> bool:
+    """The loop took the NaN out of its gradients before the update."""
+    if not now.non_finite or not now.backwards or now.applied is None:
+        return False
+    return math.isfinite(sum(now.applied.values())) and not math.isfinite(sum(now.backwards[-1].left.values()))
+
+
+def _dropped(now: Snapshot, skips: int, bad_loss: bool) -> Problem:
+    return Problem(
+        f"The loop threw away NaN or infinite gradients in {counted(skips, 'step')} in a row. {_origin(now, bad_loss)}",
+        "mend that: the guard keeps the weights finite, but these steps teach nothing.",
+        "critical" if skips >= STEPS_IN_A_ROW else "info",
+        now.non_finite,
+        {"skipped_steps": skips},
+    )
 
 
 def _origin(now: Snapshot, bad_loss: bool) -> str:

@@ -65,6 +65,8 @@ def judge(now: Snapshot, memory: Memory) -> Verdict:
         if overdue:
             memory.blamed |= {name}
     memory.blamed = memory.blamed & memory.outside - memory.moves_anyway
+    if memory.blamed and memory.moves_anyway:
+        memory.blamed -= _mastered(now, holdings, memory.blamed)
     return [_problem(now, holdings, memory.blamed)] if memory.blamed else []
 
 
@@ -73,6 +75,14 @@ def _replaced(now: Snapshot, holdings: Holdings, outside: frozenset[str]) -> fro
     kinds = {(len(shape), shape[1:], dtype) for shape, dtype in holdings.strays}
     weights = now.model.weights
     return frozenset(n for n in outside if (len(weights[n].shape), weights[n].shape[1:], weights[n].dtype) in kinds)
+
+
+def _mastered(now: Snapshot, holdings: Holdings, names: frozenset[str]) -> set[str]:
+    """Weights whose float32 master copy takes the steps. Rounding may hide those for long."""
+    masters = {shape for shape, dtype in holdings.strays if dtype == "float32"}
+    return {
+        name for name in names if (weight := now.model.weights[name]).shape in masters and weight.dtype != "float32"
+    }
 
 
 def _problem(now: Snapshot, holdings: Holdings, names: frozenset[str]) -> Problem:

@@ -6,8 +6,8 @@ reloading draws another one. Frozen rows for new tokens all look alike to the mo
 **How it breaks.** A classifier is built on a language model and given LoRA without `modules_to_save`. Tokens are added
 to the vocabulary while the embedding stays frozen.
 
-**What is left in peace.** An adapter's own frozen random factors, fixed tables such as sinusoids, an added padding
-token, and new rows that the data does not use.
+**What is left in peace.** An adapter's own frozen random factors, copies of loaded weights, fixed tables such as
+sinusoids, an added padding token, new rows that the data does not use, and a script that passes `inputs_embeds`.
 
 **Fix.** List the module in `modules_to_save`, or use `trainable_token_indices` for new tokens.
 """

@@ -79,6 +79,9 @@ def _dead_groups(now: Snapshot, zero: frozenset[str]) -> dict[str, frozenset[str
     """Adapters that are on and wholly without a gradient, and the other weights if most of them are."""
     dead = {name: members & zero for name, members in now.model.adapters.items() if members.isdisjoint(now.learning)}
     others = frozenset(name for name in zero if now.model.weights[name].kind != "adapter")
+    if now.learning and now.calls and now.calls.complete and now.calls.called:
+        # Cleared to zero and not to None, a branch that did not run has a gradient too.
+        others = frozenset(name for name in others if now.model.weights[name].layer in now.calls.called)
     if 2 * len(others) > len(now.due):
         dead[NO_ADAPTER] = others
     on = {NO_ADAPTER, *now.adapters.active} - now.alive_elsewhere
