@@ -68,6 +68,16 @@ def test_merging_and_starting_afresh_is_sound(model):
     assert not alerts(loop(model, between=restart))
 
 
+def test_merged_for_an_evaluation_and_never_unmerged():
+    def merge(_):
+        for adapter in adapters:
+            adapter.base.weight.data += adapter.up.weight.data @ adapter.down.weight.data
+
+    model = language_model().requires_grad_(False)
+    adapters = adapt(model)
+    assert only_alert(loop(model, between=merge), "frozen-changed").step == 2
+
+
 def test_left_switched_off_after_an_evaluation(model):
     def switch_off(step):
         for adapter in adapters:

@@ -75,6 +75,7 @@ def _rewritten(now: Snapshot, movement: Movement) -> Problem | None:
     beyond_doubt = len({role(name) for name in names}) >= ROLES_OF_A_REWRITE or any(
         weights[name].kind == "base"
         or weights[name].layer in adapted
+        or _is_beside_its_factors(now, name)
         or (now.fresh is not None and name not in now.fresh)
         for name in names
     )
@@ -85,6 +86,19 @@ def _rewritten(now: Snapshot, movement: Movement) -> Problem | None:
         "warning" if beyond_doubt else "info",
         names,
         key="rewritten",
+    )
+
+
+def _is_beside_its_factors(now: Snapshot, name: str) -> bool:
+    """Two trainable layers next to it multiply to its shape, as those of a hand-written LoRA do."""
+    weights = now.model.weights
+    parent = weights[name].layer.rpartition(".")[0]
+    shapes = [w.shape for n in now.model.tracked if (w := weights[n]).layer.rpartition(".")[0] == parent]
+    return any(
+        (up[0], *down[1:]) == weights[name].shape and up[1] == down[0] < up[0]
+        for up in shapes
+        for down in shapes
+        if len(up) > 1 and len(down) > 1
     )
 
 
