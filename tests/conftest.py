@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 
 import pytest
 
@@ -29,3 +30,11 @@ def contained_errors():
     log.removeHandler(handler)
     if errors:
         raise errors[0]
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """Once a process has compiled anything, the probes trust their hooks less. That must not pass to the next test."""
+    yield
+    if dynamo := sys.modules.get("torch._dynamo.utils"):
+        dynamo.counters.clear()

@@ -1,3 +1,5 @@
+import itertools
+
 import torch
 from torch import nn
 
@@ -12,8 +14,10 @@ from tests.support.training import (
     language_model,
     loop,
     only_alert,
+    perceptron,
     seq2seq_model,
     train,
+    vectors,
     with_lora,
 )
 from trainwarden import watch
@@ -96,3 +100,8 @@ def test_encoder_detached_from_its_decoder():
     finding = only_alert(fit(model, loss), "missing-gradient")
     assert "detached" in finding.message
     assert all(".encoder." in name for name in finding.parameters)
+
+
+def test_heads_that_all_run_and_train_in_turn_are_sound():
+    heads, turns = nn.ModuleList(perceptron() for _ in range(4)), itertools.count()
+    assert not alerts(fit(heads, lambda x: [head(x) for head in heads][next(turns) // 4].mean(), data=vectors(16)))

@@ -1,6 +1,6 @@
 from torch import nn
 
-from tests.support.training import adam, alerts, batches, language_model, make_trainer, with_lora
+from tests.support.training import adam, alerts, batches, language_model, make_trainer, only_alert, with_lora
 from trainwarden import MonitorCallback, watch
 
 
@@ -27,3 +27,10 @@ def test_loose_load_that_matches_nothing(named):
 
 def test_a_plain_resume_is_sound(tmp_path):
     assert not alerts(resumed(tmp_path, with_lora))
+
+
+def test_the_adapter_has_another_name_than_the_saved_one(tmp_path):
+    make_trainer(tmp_path, with_lora(adapter="first"), save_strategy="steps", save_steps=2, max_steps=2).train()
+    monitor = MonitorCallback()
+    make_trainer(tmp_path, with_lora(), [monitor]).train(resume_from_checkpoint=True)
+    assert only_alert(monitor, "resume-mismatch").adapter == "default"

@@ -66,8 +66,8 @@ class CallProbe(Probe):
         self._signals: list[tuple[str, Tensor | None]] = []
         self._rerun: dict[str, bool] = {}
         self._only_without_grad: dict[str, bool] = {}
-        self._in_parts: set[str] = set()
-        """What ran in this step's calls of a part of the model, whether or not a gradient came back."""
+        self._in_parts: dict[str, set[str]] = {}
+        """By its role, what ran in this step's calls of a part of the model, whether or not a gradient came back."""
 
     def pass_started(self, window: Window, forward: Pass, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._only_without_grad[forward.module] = False
@@ -118,7 +118,7 @@ class CallProbe(Probe):
         if not forward.audited or (is_compiled and any(getattr(c, "alora_invocation_tokens", None) for c in configs)):
             return
         if forward.module:
-            self._in_parts |= forward.notes[self].with_grad
+            self._in_parts.setdefault(role(forward.module), set()).update(forward.notes[self].with_grad)
         signals = forward.notes[self].output_signals
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None and tensor.dim():
@@ -175,13 +175,15 @@ class CallProbe(Probe):
 
     def seal(self, window: Window) -> Reader | None:
         signals, rerun, self._signals, self._rerun = self._signals, self._rerun, [], {}
-        in_parts, self._in_parts = self._in_parts, set()
+        in_parts, self._in_parts = self._in_parts, {}
         self._forget_outputs()
         records = [(forward, forward.notes[self]) for forward in window.passes if self in forward.notes]
         if not window.audited or not records:
             return None
         calls = _merged([record for _, record in records], rerun)
-        calls.called |= in_parts
+        # Of several parts in one list, such as heads, a loop may run all and train one.
+        for part in in_parts.keys() - {role(forward.module) for forward in window.passes}:
+            calls.called |= in_parts[part]
         calls.complete = (
             len(records) == len(window.passes) and not has_compiled() and "layers" not in self.subject.hidden
         )

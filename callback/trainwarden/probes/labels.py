@@ -82,6 +82,8 @@ class LabelProbe(Probe):
             real, eos = supervised & ~padded, _is_any(ids, special_ids("eos", config, tokenizer))
             media = [token for kind in ("image", "video", "audio") for token in special_ids(kind, config)]
             counts["placeholders"] = _is_any(labels, media).sum()
+            # Nothing comes before a row's first token, so its label is never used.
+            counts["supervised"] = supervised[:, 1:].sum()
             counts["equal_to_input"] = (real & (labels == ids)).sum()
             # The last label has no next input to differ from.
             counts["equal_to_next_input"] = (real[:, :-1] & (labels[:, :-1] == ids[:, 1:])).sum() + real[:, -1].sum()

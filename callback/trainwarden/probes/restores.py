@@ -63,6 +63,11 @@ class RestoreProbe(Probe):
         pairs = [
             (each, by_form.get(saved_form(each.key.removeprefix("module."), inventory.configs), [])) for each in stored
         ]
+        offered: dict[Entry, list[Tensor]] = {}
+        for each, entries in pairs:
+            for entry in entries:
+                if entry.kind == "adapter" and entry.slot.shape == each.tensor.shape:
+                    offered.setdefault(entry, []).append(each.tensor)
         if not any(entries for _, entries in pairs):
             # No name matches, which is innocent only if the values are there under other names.
             candidates = [entry for entry in inventory.entries if entry.kind == "adapter"] + inventory.tracked
@@ -73,8 +78,11 @@ class RestoreProbe(Probe):
             if (alike := [e for e in entries if e.slot.shape == each.tensor.shape])
         ]
         pairs = pairs[:: math.ceil(len(pairs) / VALUES_COMPARED) or 1]
-        differing = [alike for each, alike in pairs if not any(_holds(entry, each.tensor) for entry in alike)]
-        return Restore(str(path), len(pairs), tuple(alike[-1].name for alike in differing))
+        differing = [alike[-1] for each, alike in pairs if not any(_holds(entry, each.tensor) for entry in alike)]
+        # The saved adapter may have been loaded beside the one that trains, under another name.
+        training = [e for _, alike in pairs for e in alike if e in offered and e.slot.parameter.requires_grad]
+        differing = differing or [e for e in dict.fromkeys(training) if not any(_holds(e, t) for t in offered[e])]
+        return Restore(str(path), len(pairs), tuple(entry.name for entry in differing))
 
 
 def _holds(entry: Entry, saved: Tensor) -> bool:

@@ -126,7 +126,8 @@ def _by_extent(now: Snapshot, lasting: frozenset[str]) -> Problem | None:
         lasting -= _alternatives(now, lasting)
     elif now.learning:
         # Without the calls, an unrouted expert looks the same as a part that is cut off.
-        lasting &= now.never_learned if now.signal is not None else frozenset()
+        alive = {role(name) for name in now.learning}
+        lasting = frozenset(n for n in lasting & now.never_learned if now.signal is not None and role(n) not in alive)
     on = [members for name, members in now.model.adapters.items() if name in now.adapters.active]
     names = frozenset().union(*(members & lasting for members in on if members.isdisjoint(now.learning)))
     if 2 * len(lasting) > len(now.due):

@@ -20,7 +20,6 @@ def really_compiled():
         yield
     graphs = counters["stats"]["unique_graphs"]
     torch.compiler.reset()
-    counters.clear()
     assert graphs
 
 
