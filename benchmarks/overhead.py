@@ -8,6 +8,7 @@ import argparse
 import ctypes
 import multiprocessing
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -98,9 +99,9 @@ def one_round(name, variants, train):
         process.start()
         theirs.close()
         running[variant], clocks[variant] = (process, ours), [ours.recv()]
-    for step in range(MODELS[name][2]):
-        shift = step % len(variants)
-        for variant in variants[shift:] + variants[:shift]:
+    for _ in range(MODELS[name][2]):
+        # Shuffled, since a step is slower after one that has left work to a background process.
+        for variant in random.sample(variants, len(variants)):
             running[variant][1].send(None)
             clocks[variant].append(running[variant][1].recv())
     for process, pipe in running.values():

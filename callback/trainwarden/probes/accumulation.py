@@ -14,6 +14,8 @@ from trainwarden.probes.window import Window
 from trainwarden_core.snapshot import Backward
 
 WITNESSES = 6
+STEPS_FOLLOWED = 8
+"""Under a trainer, witnesses are measured only in audits, and for this long after a step that was not plain."""
 Norms = Callable[[], Mapping[str, float]]
 
 
@@ -50,12 +52,16 @@ class AccumulationProbe(Probe):
         self._traces: list[_Trace] = []
         self._identities: list[int] = []
         self._applied: Norms | None = None
+        self._follow = 0
+        self._was_applied = False
 
     def backward_started(self, window: Window) -> None:
         gradients = self._gradients()
         self.cleared_passes += not gradients
-        self._found = _versions(gradients)
-        self._traces.append(_Trace(self._norms(window, gradients)))
+        self.only_computed = False
+        if window.audited or self._follow or not self.cleared_passes or not self.subject.batches_are_given:
+            self._found = _versions(gradients)
+            self._traces.append(_Trace(self._norms(window, gradients)))
 
     def backward_ended(self, window: Window) -> None:
         if self._traces:
@@ -70,15 +76,19 @@ class AccumulationProbe(Probe):
 
     def before_update(self, window: Window) -> None:
         now = [entry.slot.parameter.grad for entry in self.witnesses]
+        self._was_applied = any(grad is not None for grad in now)
         replaced = any(grad is not None and id(grad) != was for grad, was in zip(now, self._identities, strict=False))
         self._applied = None if replaced or not self._traces else self._norms(window, self._gradients())
 
     def is_cleared(self) -> bool:
         return not self._gradients()
 
-    def seal(self, window: Window) -> Reader:
+    def seal(self, window: Window) -> Reader | None:
         traces, applied, self._traces, self._applied = self._traces, self._applied, [], None
-        self.cleared_passes = 0
+        is_plain = self.cleared_passes == 1 and self._was_applied
+        self._follow, self.cleared_passes = max(self._follow - 1, 0) if is_plain else STEPS_FOLLOWED, 0
+        if not traces:
+            return None
 
         def read() -> None:
             window.snapshot.backwards = [

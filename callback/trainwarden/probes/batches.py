@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import weakref
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -20,7 +21,8 @@ WHOLE_UP_TO = 512
 
 
 class _Print(NamedTuple):
-    parts: list[Tensor]
+    parts: list[Tensor | int]
+    """Values on their way to the host, or the checksum of whole numbers that were there already."""
     same_memory: bool
     wants_gradient: bool
 
@@ -44,18 +46,20 @@ class BatchProbe(Probe):
 
     def _print(self, window: Window, receiver: str, tensors: list[Tensor]) -> _Print:
         data = [tensor for tensor in tensors if tensor.grad_fn is None and is_plain(tensor)][:TENSORS_READ]
-        parts = []
+        parts: list[Tensor | int] = []
         for tensor in data:
             if tensor.is_complex():
                 continue
-            if tensor.numel() <= WHOLE_UP_TO:
-                parts.append(tensor.detach().flatten().clone())
+            if self.subject.batches_are_given and tensor.is_cpu and tensor.dtype == torch.int64:
+                parts.append(zlib.crc32(tensor.numpy().tobytes()))
+            elif tensor.numel() <= WHOLE_UP_TO:
+                parts.append(window.fetch(tensor.detach().flatten().clone()))
             else:
-                parts += [sample(tensor), tensor.detach().sum().reshape(1)]
-        storages = [tensor.untyped_storage() for tensor in data]
-        same = any(earlier() is storage for earlier in self._storages.get(receiver, ()) for storage in storages[:1])
-        self._storages[receiver] = [weakref.ref(storage) for storage in storages[:1]]
-        return _Print([window.fetch(part) for part in parts], same, any(tensor.requires_grad for tensor in data))
+                parts += [window.fetch(sample(tensor)), window.fetch(tensor.detach().sum().reshape(1))]
+        storages = [tensor.untyped_storage() for tensor in data[:1]]
+        same = any(earlier() is storage for earlier in self._storages.get(receiver, ()) for storage in storages)
+        self._storages[receiver] = [weakref.ref(storage) for storage in storages]
+        return _Print(parts, same, any(tensor.requires_grad for tensor in data))
 
     def _batch(self, digest: int, same_memory: bool) -> Batch:
         last, self._last = self._last, digest
@@ -76,7 +80,7 @@ class BatchProbe(Probe):
                 by_backward.setdefault(index, []).append(found)
             batches = {}
             for index, group in by_backward.items():
-                if values := [tuple(part.tolist()) for found in group for part in found.parts]:
+                if values := [_values(part) for found in group for part in found.parts]:
                     batches[index] = self._batch(hash(tuple(values)), all(f.same_memory or not f.parts for f in group))
                     if snapshot.non_finite:
                         snapshot.non_finite_input |= any(math.isnan(value) for part in values for value in part)
@@ -88,3 +92,7 @@ class BatchProbe(Probe):
                 backward.for_input_gradient = any(found.wants_gradient for found in by_backward.get(index, ()))
 
         return read
+
+
+def _values(part: Tensor | int) -> tuple[float, ...]:
+    return (part,) if isinstance(part, int) else tuple(part.tolist())

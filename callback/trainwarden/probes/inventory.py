@@ -14,6 +14,7 @@ from trainwarden_core.model import Kind, Model, Weight
 
 CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)
 _MODELS_KEPT = 16
+_GLANCED_AT = 4
 
 
 def is_peft(module: object) -> bool:
@@ -78,7 +79,7 @@ class Inventory:
 
     def refresh(self, thorough: bool = False) -> None:
         """Bring `model` up to date. Added modules are looked for only if `thorough` or something else changed."""
-        state = self._state()
+        state = self._state() if thorough or self._glance() != self._last_glance else self._last_state
         if not self._backend.setup.sharded and self._has_changed(thorough or state != self._last_state):
             self._scan()
             state = self._state()
@@ -87,6 +88,10 @@ class Inventory:
 
     def _state(self) -> list[tuple[bool, torch.dtype, torch.device]]:
         return [(parameter.requires_grad, parameter.dtype, parameter.device) for parameter in self._parameters]
+
+    def _glance(self) -> tuple[list[bool], list[tuple[torch.dtype, torch.device]]]:
+        """Every flag, and the placement of a few weights, since a cast or a move seldom takes one alone."""
+        return [p.requires_grad for p in self._parameters], [(p.dtype, p.device) for p in self._spread]
 
     def _has_changed(self, thorough: bool) -> bool:
         for owner, attribute, parameter in self._homes:
@@ -106,6 +111,9 @@ class Inventory:
             self.tracked_slots = [entry.slot for entry in self.tracked]
             self.version += 1
             self._models.clear()
+        groups = (self._parameters, [slot.parameter for slot in self.tracked_slots])
+        self._spread = [p for group in groups for p in (*group[:: len(group) // _GLANCED_AT + 1], *group[-1:])]
+        self._last_glance = self._glance()
         key = tuple(state)
         if key not in self._models:
             if len(self._models) >= _MODELS_KEPT:

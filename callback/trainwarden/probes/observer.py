@@ -181,8 +181,7 @@ class Observer:
     def close(self) -> None:
         self.is_closed = True
         self._taps.close()
-        for handle in self._sentinels:
-            handle.remove()
+        self._remove_sentinels()
         for probe in self._probes:
             probe.close()
 
@@ -193,20 +192,30 @@ class Observer:
         if open_taps and self.window.audited:
             self._timed(self._taps.open)
         if self._witnessed is not self.subject.inventory.model:
+            self._choose_witnesses()
+        if self.window.audited or open_taps or not self.subject.batches_are_given:
             self._post_sentinels()
+        else:
+            self._remove_sentinels()
+
+    def _choose_witnesses(self) -> None:
+        self._remove_sentinels()
+        self._witnessed, self._witnesses = self.subject.inventory.model, choose_witnesses(self.subject.inventory)
+        if accumulation := self.probe(AccumulationProbe):
+            accumulation.witnesses = self._witnesses
 
     def _post_sentinels(self) -> None:
         """Hooks on a few weights announce the backward passes that go through no output that we saw."""
-        self._witnessed = self.subject.inventory.model
-        for handle in self._sentinels:
-            handle.remove()
-        self._witnesses = choose_witnesses(self.subject.inventory)
-        if accumulation := self.probe(AccumulationProbe):
-            accumulation.witnesses = self._witnesses
-        parameters = [] if self.subject.backend.setup.sharded else [entry.slot.parameter for entry in self._witnesses]
-        self._sentinels = [
-            p.register_hook(functools.partial(self._gradient_delivered, at)) for at, p in enumerate(parameters)
-        ]
+        if not self._sentinels and not self.subject.backend.setup.sharded:
+            self._sentinels = [
+                parameter.register_hook(functools.partial(self._gradient_delivered, at))
+                for at, entry in enumerate(self._witnesses)
+                if (parameter := entry.slot.parameter).requires_grad
+            ]
+
+    def _remove_sentinels(self) -> None:
+        while self._sentinels:
+            self._sentinels.pop().remove()
 
     def _note_consumption(self) -> None:
         """An optimizer that works inside backward takes each gradient as it comes, and leaves none to measure."""
@@ -304,13 +313,14 @@ class Observer:
             if isinstance(output, tuple) and output
             else None
         )
+        may_be_scaled = self.subject.scaling.may_be_unseen
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
                 is_loss = tensor is loss and tensor.dim() == 0 and is_plain_float(tensor)
                 # A copy, since loops divide the loss in place.
                 value = tensor.detach().clone() if is_loss else None
                 tensor.register_hook(functools.partial(self._output_reached, forward, value))
-                if tensor.dtype == torch.float16 or _in_float16_autocast(tensor):
+                if may_be_scaled and (tensor.dtype == torch.float16 or _in_float16_autocast(tensor)):
                     forward.in_float16 = True
 
     @_hook

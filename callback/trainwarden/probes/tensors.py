@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ SAMPLE_SIZE = 128
 LOW_PRECISION = (torch.bfloat16, torch.float16)
 _FLOATS = frozenset({torch.float32, torch.float64, *LOW_PRECISION})
 _MOST_TENSORS = 64
+_COLLECTIONS = (dict, list, tuple, Mapping)
 
 
 def is_plain(value: Any) -> bool:
@@ -58,17 +60,16 @@ def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
     """The first tensors of a batch or an output, also from a plain object's attributes."""
     if isinstance(value, Tensor):
         return [value]
-    if not isinstance(value, Mapping | list | tuple):
+    if not isinstance(value, _COLLECTIONS):
         value = getattr(value, "__dict__", ())
-    return [tensor for tensor, _ in zip(_nested(value, depth), range(_MOST_TENSORS), strict=False)]
+    return list(itertools.islice(_nested(value, depth), _MOST_TENSORS))
 
 
 def _nested(value: Any, depth: int) -> Iterator[Tensor]:
-    items = list(value.values()) if isinstance(value, Mapping) else value
-    for item in items[:_MOST_TENSORS]:
+    for item in itertools.islice(value.values() if isinstance(value, Mapping) else value, _MOST_TENSORS):
         if isinstance(item, Tensor):
             yield item
-        elif depth and isinstance(item, Mapping | list | tuple):
+        elif depth and isinstance(item, _COLLECTIONS):
             yield from _nested(item, depth - 1)
 
 

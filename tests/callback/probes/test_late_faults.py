@@ -5,8 +5,9 @@ import copy
 import pytest
 import torch
 from torch import nn
+from transformers import TrainerCallback
 
-from tests.support.training import alerts, only_alert, perceptron
+from tests.support.training import alerts, only_alert, perceptron, train, with_lora
 from trainwarden import watch
 from trainwarden.probes import pacing
 
@@ -85,3 +86,17 @@ def test_a_weight_that_leaves_the_optimizer_to_be_updated_by_hand_is_left_in_pea
         loop.clear = clear
 
     assert alerts(Loop().fault_after(50, update_by_hand, steps=6)) == []
+
+
+@pytest.mark.parametrize("check", ["stale-gradient", "discarded-gradient"])
+def test_a_trainer_that_begins_to_clear_gradients_wrongly_is_followed(tmp_path, check):
+    model = with_lora()
+
+    class Meddler(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if state.global_step >= 29 and check == "stale-gradient":
+                model.zero_grad = lambda: None
+            elif state.global_step >= 29:
+                model.zero_grad()
+
+    assert 30 <= only_alert(train(tmp_path, model, callbacks=[Meddler()], max_steps=34), check).step <= 33
